@@ -1,0 +1,1 @@
+"""Finds leaks by changing hidden tokens and watching the outputs that must not move."""
