@@ -21,6 +21,7 @@ class Probe:
     watched: Flags
     large: bool = False  # whether to use the largest values that the model tolerates
     scene: int = 0  # 0 starts from the caller's input, any other number from a random one
+    mapped: bool = False  # whether to record what one changed token does to every query
 
 
 def token(reach: Reach, row: int, key: int) -> Flags:
@@ -45,6 +46,13 @@ def plan(reach: Reach, budget: int | None, rng: np.random.Generator) -> list[Pro
     for count, probe in zip(range(spare * 4 // 5), again, strict=False):
         probes.append(Probe(probe.changed, probe.watched, count % 4 == 3, 1 + count // 4))
     return probes if budget is None else probes[: budget - 1]
+
+
+def mapping(reach: Reach) -> Iterator[Probe]:
+    """Each key of row 0 alone."""
+    for key in range(reach.judged.shape[1]):
+        changed = token(reach, 0, key)
+        yield Probe(changed, reach.blind_to(changed), mapped=True)
 
 
 def _opening(reach: Reach) -> list[Probe]:

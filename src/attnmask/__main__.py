@@ -1,0 +1,6 @@
+"""`python -m attnmask`."""
+
+from attnmask._cli.main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

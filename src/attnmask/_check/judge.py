@@ -1,0 +1,132 @@
+"""Decides whether an output that moved shows a leak, rounding, or noise.
+
+Most causal models repeat their outputs bit for bit. Mixtures of experts and FFT convolutions do
+not, and they move by as much as a weak leak, so no tolerance tells the two apart. Precision does:
+in float64 rounding shrinks a billion times and a leak stays.
+"""
+
+import contextlib
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from attnmask._check.compare import epsilon
+from attnmask._check.faint import Faint, classify
+from attnmask._check.meter import Meter, Sample
+from attnmask._check.subject import Subject
+from attnmask._check.trial import Inconclusive, Trial
+from attnmask._check.values import Source
+
+FLOAT64_NOISE = 1e-12
+FLOAT32_NOISE = 2.0**-17
+SHRINKAGE = 1e-7  # rounding shrinks by more than this in float64
+GROSS = 0.02
+
+
+class Judge:
+    """Owns the meter of the sweep, and exchanges or loosens it when a model proves noisy."""
+
+    def __init__(self, subject: Subject, source: Source) -> None:
+        self.subject, self.source = subject, source
+        self.meter = self.native = Meter(subject)
+        self.wide = Meter(subject, "float64", FLOAT64_NOISE)
+        # Outside torch, only a float64 input widens the arithmetic.
+        self.can_widen = subject.uses_torch or not source.are_ids
+        self.warmed_up = False
+        self.doubt: str | None = None
+
+    def convicts(self, trial: Trial) -> Meter | None:
+        """The meter that shows the trial's leak. With None, the probe must be made again."""
+        size, growth = self.native.change(trial.base, trial.other, trial.watched)
+        peak = float(np.nan_to_num(size).max())
+        spacing = epsilon(self.native.output(trial.base))
+        noise = max(FLOAT32_NOISE, 4 * spacing)
+        # Inside a torch model there may be half precision or dropout that its output hides.
+        is_clear = peak > 16 * noise * growth and not self.subject.uses_torch
+        if (self.meter is self.wide or not is_clear) and self._widens(trial, spacing):
+            return self._by_precision(trial, peak)
+        if not peak or not self._repeats(trial, self.native, times=2):
+            return None
+        if 0 < spacing < FLOAT64_NOISE and peak <= FLOAT64_NOISE * growth:
+            self._tolerate(trial, self.native, FLOAT64_NOISE)
+            return None
+        if spacing and peak <= noise * growth:
+            return self._by_direction(trial, noise)
+        # Rounding that comes along with a leak must not be listed as more of it.
+        return replace(self.native, tolerance=min(FLOAT32_NOISE, peak / growth / 100))
+
+    def _widens(self, trial: Trial, spacing: float) -> bool:
+        """Whether the trial runs in float64, and that is wider than what it ran in."""
+        if self.can_widen and (self.subject.uses_torch or not 0 < spacing < FLOAT64_NOISE):
+            with contextlib.suppress(Exception):  # any kernel may lack float64
+                if epsilon(self.wide.output(trial.base)) < FLOAT64_NOISE:
+                    self.wide.output(trial.other)
+                    return True
+        self.can_widen, self.meter = False, self.native
+        return False
+
+    def _by_precision(self, trial: Trial, native_peak: float) -> Meter | None:
+        peak = float(trial.size(self.wide).max())
+        if peak > SHRINKAGE * native_peak:
+            return self.wide if self._repeats(trial, self.wide, times=1) else None
+        if self.meter is self.wide:
+            self._tolerate(trial, self.wide, 4 * peak)
+        elif self._needs_native_path(trial):
+            return self.native if self._repeats(trial, self.native, times=2) else None
+        self.meter = self.wide
+        return None
+
+    def _needs_native_path(self, trial: Trial) -> bool:
+        """Whether a change that float64 removed is a leak all the same."""
+        size = trial.size(self.native)
+        if size.max() <= FLOAT32_NOISE:
+            return False
+        if self.subject.uses_torch and not trial.size(Meter(self.subject, "control")).any():
+            return True  # it lives in a fused path, which any instrument turns off
+        # Positions compared in half precision collide. That moves a few queries far with every
+        # draw, while rounding moves many a little, or flips a route now and then.
+        is_local = np.count_nonzero(size) <= np.count_nonzero(trial.watched) / 4
+        if self.wide.skipped_dropout or size.max() < GROSS or not is_local:
+            return False
+        values, changed = trial.base.values, trial.changed
+        draws = (Sample(self.source.redraw(values, changed, trial.style)) for _ in range(6))
+        moves = (self.native.change(a, b, size > 0) for a, b in itertools.pairwise(draws))
+        return all(move.size.max() > GROSS / 4 for move in moves)
+
+    def _by_direction(self, trial: Trial, noise: float) -> Meter | None:
+        kind = classify(trial, self.native, self.source)
+        if kind is Faint.LEAK:
+            return self.native
+        # In half precision, rounding is as large as a leak that matters.
+        if kind is Faint.UNCLEAR or noise > FLOAT32_NOISE:
+            self.doubt = (
+                f"outputs moved by less than {noise:.1g} of their size, too little to tell a leak "
+                "from rounding (an FFT does this). Check the model in float64."
+            )
+        self._tolerate(trial, self.native, noise)
+        return None
+
+    def _repeats(self, trial: Trial, meter: Meter, times: int) -> bool:
+        """Whether both inputs give their outputs again. One failure may be a model warming up."""
+        for sample in (trial.base, trial.other) * (8 if self.warmed_up else times):
+            if not meter.change(sample, sample, trial.watched, fresh=True).size.any():
+                continue
+            if self.warmed_up:
+                raise Inconclusive(
+                    "the same input gave different outputs although the global random state was "
+                    "the same. Seed the model's own generator inside each call, and clear any "
+                    "state that it keeps between calls."
+                )
+            self.warmed_up = self.subject.stateful = True
+            self.subject.restore()
+            trial.base.outputs.clear()
+            return False
+        return True
+
+    def _tolerate(self, trial: Trial, meter: Meter, level: float) -> None:
+        """Keep this rounding from coming up again: by a tolerance, or else by smaller values."""
+        if trial.style.gain > 1 and meter.tolerance:
+            self.source.retire(trial.style)
+        else:
+            meter.tolerance = max(level, 2 * meter.tolerance)

@@ -1,0 +1,101 @@
+"""Runs inputs through the model, natively or in float64, and measures how far outputs move."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from attnmask._arrays import Array, target_of
+from attnmask._check.compare import Floats, differ, distance, exactly
+from attnmask._check.reach import Flags
+from attnmask._check.subject import Subject
+from attnmask._check.values import Values
+
+Mode = Literal["native", "float64", "control"]
+
+
+@dataclass(eq=False)
+class Sample:
+    """An input, and its output in each mode that it has been run in."""
+
+    values: Values
+    gain: float = 1.0  # how much larger than usual some of the values are
+    outputs: dict[Mode, Array] = field(default_factory=dict)
+
+
+class Change(NamedTuple):
+    size: Floats  # per token, relative to the first output; NaN where an output overflowed
+    growth: float  # how much larger the second input or output is, and so its rounding errors
+
+
+@dataclass
+class Meter:
+    """Takes a change up to `tolerance` for none."""
+
+    subject: Subject
+    mode: Mode = "native"
+    tolerance: float = 0.0
+    skipped_dropout: bool = False
+
+    def run(self, sample: Sample, *within: AbstractContextManager[Any]) -> Array:
+        subject = self.subject
+        if self.mode == "native":
+            return subject.run(sample.values, *within)
+        dtype = None if subject.uses_torch else subject.target.xp.float64
+        return subject.run(sample.values, self._instrument(), *within, dtype=dtype)
+
+    def output(self, sample: Sample) -> Array:
+        if self.mode not in sample.outputs:
+            out = self.run(sample)
+            with exactly(out):  # a copy, because a model may write each result to the same buffer
+                sample.outputs[self.mode] = target_of(out).xp.asarray(out, copy=True)
+        return sample.outputs[self.mode]
+
+    def change(self, base: Sample, other: Sample, watched: Flags, *, fresh: bool = False) -> Change:
+        """The change at the `watched` tokens. With `fresh`, `other` gets a new pass."""
+        before = self.output(base)
+        after = self.run(other) if fresh else self.output(other)
+        moved = differ(before, after)
+        self.subject.responded |= moved
+        if not (moved & watched).any():
+            return Change(np.zeros(moved.shape), 1.0)
+        if fresh and other is not base:
+            with exactly(after):
+                other.outputs[self.mode] = target_of(after).xp.asarray(after, copy=True)
+        size, growth = distance(before, after)
+        quiet = ~watched | (size <= self.floor(other))
+        return Change(np.where(quiet, 0, size), max(growth, other.gain))
+
+    def floor(self, sample: Sample) -> float:
+        """Large values raise rounding errors, but a tolerance leaves room for the first 100x."""
+        return self.tolerance * max(1, sample.gain / 100)
+
+    @contextlib.contextmanager
+    def _instrument(self) -> Iterator[None]:
+        with uncompiled():
+            if self.subject.uses_torch:
+                from attnmask._check.float64 import Float64
+
+                with Float64(active=self.mode == "float64") as mode:
+                    yield
+                self.skipped_dropout |= mode.skipped_dropout
+            elif self.subject.target.library == "jax":
+                with sys.modules["jax"].enable_x64(True):
+                    yield
+            else:
+                yield
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """For an instrumented pass: torch must not compile it, and its warnings are not the user's."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(sys.modules["torch"].compiler.set_stance("force_eager"))
+        yield

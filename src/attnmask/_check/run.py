@@ -1,0 +1,106 @@
+"""One check from start to end: search, measure, explain, and put everything back."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from attnmask._arrays import float_range
+from attnmask._check.calling import embedding_size
+from attnmask._check.causes import likely_cause
+from attnmask._check.compare import is_float
+from attnmask._check.judge import FLOAT64_NOISE, Judge
+from attnmask._check.locate import first_leaking_module
+from attnmask._check.plan import coverage, mapping, plan
+from attnmask._check.reach import Reach
+from attnmask._check.report import Report, Verdict
+from attnmask._check.search import Search
+from attnmask._check.subject import Subject
+from attnmask._check.survey import Column, pinned, survey
+from attnmask._check.trial import Inconclusive
+from attnmask._check.values import Source
+
+
+def run(subject: Subject, reach: Reach) -> Report:
+    options = subject.options
+    rng = np.random.default_rng(options.seed)
+    source = _source(subject, rng)
+    search = Search(Judge(subject, source), reach)
+    probes = plan(reach, options.budget, rng)
+    if probes and options.exhaustive:
+        probes += mapping(reach)
+    try:
+        if not (sighting := search.run(probes)):
+            return _report("ok", search, search.columns)
+        trial, meter = pinned(*sighting, source)
+        columns = survey(trial, meter, source, reach, options.exhaustive)
+        cause = likely_cause(columns, reach, trial.style.gain)
+        return _report("leak", search, columns, cause, first_leaking_module(trial, meter, reach))
+    except Inconclusive as reason:
+        return _report("inconclusive", search, [], str(reason))
+    finally:
+        subject.restore()
+
+
+def _source(subject: Subject, rng: np.random.Generator) -> Source:
+    x, options = subject.x, subject.options
+    if is_float(subject.like):
+        limit = float_range(subject.target.xp, subject.like.dtype)
+    else:
+        limit = options.vocab_size or embedding_size(subject.model, subject.modules, x.max()) or 0
+    return Source(x, limit, options.keep, rng)
+
+
+def _report(
+    verdict: Verdict,
+    search: Search,
+    columns: list[Column],
+    cause: str | None = None,
+    module: str | None = None,
+) -> Report:
+    found = [
+        (row != column.row, -float(column.size[row, query]), (query, column.key), (row, column.row))
+        for column in columns
+        for row, query in np.argwhere(column.leaked).tolist()
+    ]
+    # A pair of positions is listed once: within a row if it was seen there, and at its strongest.
+    best = {pair: entry for entry in sorted(found, reverse=True) for pair in [entry[2]]}
+    pairs = sorted(best.values())
+    shown_row = pairs[0][3][0] if pairs else 0
+    share = coverage(search.reach, search.clean)
+    return Report(
+        verdict,
+        leaks=[pair for _, _, pair, _ in pairs],
+        strengths=[-size for _, size, _, _ in pairs],
+        rows=[rows for *_, rows in pairs],
+        module=module,
+        cause=cause,
+        coverage=share,
+        passes=search.judge.subject.passes,
+        notes=list(_notes(search, share)) if verdict == "ok" else [],
+        _reach=search.reach,
+        _clean=search.clean,
+        _columns={column.key: column.size[shown_row] for column in columns},
+    )
+
+
+def _notes(search: Search, share: float) -> Iterator[str]:
+    """What this pass does not show."""
+    meter, subject = search.judge.meter, search.judge.subject
+    if share < 1:
+        yield "some pairs of nearby tokens were not tried; a larger budget= tries more."
+    if meter.mode == "float64":
+        yield "outputs moved by rounding alone, as with experts or FFTs, so probes ran in float64."
+    elif meter.tolerance > FLOAT64_NOISE:
+        yield f"changes below {meter.tolerance:.1g} of the output's size were taken for rounding."
+    if len(subject.paths) > 1:
+        path = "".join(f"[{name!r}]" for name in subject.paths[0])
+        yield f"only the result's {path} was watched; output= picks another."
+    if len(subject.x) == 1:
+        yield "x has one row, so leaks between batch rows could not show."
+    if subject.modules:
+        mode, other = ("train", "eval") if subject.modules[0].training else ("eval", "train")
+        yield f"this holds for {mode} mode; {other} mode may take other code paths."
+    yield (
+        "a pass cannot show labels that are not shifted, an input that already holds its target, "
+        "a wrong KV cache, or a leak that only other values or lengths trigger."
+    )

@@ -1,0 +1,105 @@
+"""Draws the replacement tokens of a probe."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnmask._check.reach import Flags
+
+Values = NDArray[Any]  # (batch, time, ...), on the host
+
+# The largest gain defeats an additive fill of -1e4 and leaves one of -1e9 standing.
+GAINS = (2.0**15, 2.0**10, 2.0**5, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Style:
+    """One way to draw. `draw` gets the tokens to replace, and which of them begin a run."""
+
+    gain: float
+    draw: Callable[[Values, Flags], Values]
+
+
+class Source:
+    """Styles from the boldest to the safest; those that a model cannot take are retired."""
+
+    def __init__(
+        self, x: Values, limit: float, keep: Sequence[int], rng: np.random.Generator
+    ) -> None:
+        """`limit` is the largest float of the input's dtype, or the vocabulary's size (or 0)."""
+        self.x, self.rng = x, rng
+        self.fixed = np.isin(x, keep)
+        self.are_ids = x.dtype.kind in "biu"
+        self.styles = self._ids(int(limit), keep) if self.are_ids else self._floats(limit)
+
+    def style(self, large: bool) -> Style:
+        return next(style for style in self.styles if large or style.gain == 1)
+
+    def retire(self, style: Style) -> bool:
+        """Stop using `style` and all bolder ones. False if there is no safer one."""
+        safer = self.styles[self.styles.index(style) + 1 :]
+        self.styles = safer or self.styles
+        return bool(safer)
+
+    def redraw(self, base: Values, changed: Flags, style: Style) -> Values:
+        """A copy of `base` with new values in the `changed` tokens."""
+        values = base.copy()
+        begins = changed.copy()
+        begins[:, 1:] &= ~changed[:, :-1]
+        values[changed] = style.draw(base[changed], begins[changed])
+        return np.where(self.fixed, self.x, values) if self.fixed.any() else values
+
+    def scene(self) -> Values:
+        """Another input like the caller's."""
+        changed = np.ones(self.x.shape[:2], bool)
+        # A model that masks a padding id would have an empty row if that id came first.
+        changed[:, 0] = not self.are_ids
+        return self.redraw(self.x, changed, self.style(large=False))
+
+    def _ids(self, vocab_size: int, keep: Sequence[int]) -> list[Style]:
+        """Ids beyond the largest one in the input are drawn only where they are known to exist."""
+        own = np.unique(self.x).astype(np.int64)
+        top = 1 if self.x.dtype.kind == "b" else np.iinfo(self.x.dtype).max
+        stops = (min(vocab_size, int(top) + 1), max(int(own[-1]) + 1, 2))
+        pools = [self.rng.choice(stop, min(stop, 2**16), replace=False) for stop in stops]
+        pools = [np.setdiff1d(pool, keep) for pool in (*pools, own)]
+        return [Style(1, self._picker(pool)) for pool in pools if len(pool)]
+
+    def _picker(self, pool: Values) -> Callable[[Values, Flags], Values]:
+        def draw(old: Values, begins: Flags) -> Values:
+            # Step away from the old value's place in the sorted pool, so that none stays the same.
+            steps = self.rng.integers(1, max(len(pool), 2), old.shape)
+            return pool[(np.searchsorted(pool, old) + steps) % len(pool)]
+
+        return draw
+
+    def _floats(self, largest: float) -> list[Style]:
+        finite = self.x[np.isfinite(self.x)]
+        if not finite.size:
+            raise ValueError("x holds no finite value; pass an input like those the model is for")
+        centre = finite.mean(dtype=np.float64)
+        spread = finite.std(dtype=np.float64) or abs(centre) or 1.0
+        # Slicing one pool at random places is many times cheaper than drawing for each probe.
+        noise = self.rng.standard_normal(self.x.size + 2**14, self.x.dtype)
+
+        def scaled(gain: float) -> Style:
+            size = self.x.dtype.type(max(spread, 1) * gain if gain > 1 else spread)
+
+            def draw(old: Values, begins: Flags) -> Values:
+                start = self.rng.integers(len(noise) - old.size)
+                new = noise[start : start + old.size].reshape(old.shape) * size
+                if gain > 1:
+                    # One probe alone parts a token from the one before it. Crossing the centre
+                    # makes sure that a ReLU passes the change on.
+                    new[begins] = np.copysign(new[begins], centre - old[begins])
+                new += centre
+                return np.asarray(new.clip(-largest, largest, out=new))
+
+            return Style(gain, draw)
+
+        styles = [scaled(gain) for gain in GAINS if max(spread, 1) * gain < largest or gain == 1]
+        own = np.unique(finite[:: max(1, finite.size // 2**14)])
+        return [*styles, Style(1, self._picker(own))]
