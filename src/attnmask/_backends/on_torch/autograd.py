@@ -1,0 +1,71 @@
+"""Gradients for an engine that writes into tensors: a module such as `cpu`."""
+
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from attnmask._arrays import Array, is_plain_tensor
+from attnmask._backends import portable
+from attnmask._layout.grid import Grid
+
+
+def _zero_hidden(x: Array, engine: Any, grid: Grid) -> Array:
+    if is_plain_tensor(x):
+        return Apply.apply(x, engine, grid, 0.0, False)
+    return portable.apply(x, grid, 0.0, None)
+
+
+class Apply(torch.autograd.Function):
+    """Masking is its own gradient, with a fill of 0."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Array, engine: Any, grid: Grid, fill: float, in_place: bool
+    ) -> Array:
+        ctx.engine, ctx.grid = engine, grid
+        if in_place:
+            ctx.mark_dirty(scores)
+        return engine.apply(scores, grid, fill, scores if in_place else None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Array) -> Any:
+        return _zero_hidden(grad, ctx.engine, ctx.grid), None, None, None, None
+
+
+class Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Array, engine: Any, grid: Grid) -> Array:
+        weights = engine.softmax(scores, grid, None)
+        ctx.engine, ctx.grid = engine, grid
+        ctx.save_for_backward(weights)
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, grad: Array) -> Any:
+        (weights,), engine, grid = ctx.saved_tensors, ctx.engine, ctx.grid
+        if not torch.is_grad_enabled() and is_plain_tensor(grad):
+            return engine.softmax_backward(grad, weights, grid), None, None
+        grad = _zero_hidden(grad, engine, grid)  # a form that can be differentiated again
+        grad = weights * (grad - (grad * weights).sum(-1, keepdim=True))
+        return _zero_hidden(grad, engine, grid), None, None
+
+
+class Attention(torch.autograd.Function):
+    """Keeps the output and log-sum-exp, and computes scores again on the way back."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Array, k: Array, v: Array, engine: Any, grid: Grid, scale: float
+    ) -> Any:
+        output, lse = engine.forward(q, k, v, grid, scale)
+        ctx.engine, ctx.grid, ctx.scale = engine, grid, scale
+        ctx.save_for_backward(q, k, v, output, lse)
+        ctx.set_materialize_grads(False)
+        return output, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Array, d_lse: Array) -> Any:
+        grads = ctx.engine.backward(*ctx.saved_tensors, d_output, d_lse, ctx.grid, ctx.scale)
+        return *grads, None, None, None

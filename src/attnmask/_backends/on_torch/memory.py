@@ -1,0 +1,23 @@
+"""Large CPU tensors on huge pages. Without them, page faults cost several times the work itself."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+from attnmask._arrays import Array
+
+_HUGE = 2 << 20
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
+if _ADVICE is not None:
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def empty(like: Array, shape: Sequence[int]) -> Array:
+    """An ordinary, resizable tensor. Large ones get the advice that NumPy gives for its arrays."""
+    result = like.new_empty(shape)
+    size = result.nbytes
+    if size >= 4 * _HUGE and _ADVICE is not None:
+        lead = -result.data_ptr() % mmap.PAGESIZE
+        _madvise(result.data_ptr() + lead, size - lead, _ADVICE)
+    return result

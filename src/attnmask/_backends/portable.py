@@ -1,0 +1,100 @@
+"""The operations in the array API alone: for any library, and for any compiler to fuse."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from attnmask._arrays import Array, Target, target_of, wide_dtype
+from attnmask._backends import blocks
+from attnmask._layout.cells import aligned, cells, cells_at
+from attnmask._layout.grid import Grid
+from attnmask._layout.plan import Band, plans
+from attnmask._layout.vectors import Vectors
+
+_HEIGHT = 128
+
+
+def build(grid: Grid, target: Target) -> Array:
+    xp, size = target.xp, (grid.q_len, grid.kv_len)
+    shape = size if grid.batch is None else (grid.batch, 1, *size)
+    # Allocated first, so that a mask too large fails before any work.
+    result = xp.ones(shape, dtype=xp.bool, device=target.device)
+    result &= aligned(xp, cells(Vectors(grid, target)), len(shape))
+    return result
+
+
+def _visible(scores: Array, grid: Grid) -> tuple[Any, Array]:
+    target = target_of(scores)
+    return target.xp, aligned(target.xp, cells(Vectors(grid, target)), scores.ndim)
+
+
+def deliver(result: Array, out: Array) -> Array:
+    """`result`, written to `out` if there is one."""
+    if out is None:
+        return result
+    out[...] = result
+    return out
+
+
+def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
+    xp, visible = _visible(scores, grid)
+    return deliver(blocks.keep(xp, visible, scores, fill), out)
+
+
+def softmax(scores: Array, grid: Grid, out: Array) -> Array:
+    xp, visible = _visible(scores, grid)
+    return deliver(blocks.softmax(xp, scores, visible), out)
+
+
+def check_out(scores: Array, out: Array) -> None:
+    """The standard shows no addresses. Results are complete before they are written, so any do."""
+
+
+def gather(xp: Any, x: Array, ranges: Sequence[slice], axis: int = -2) -> Array:
+    """Ranges of the last or the second last axis, side by side; a view if there is just one."""
+    parts = [x[..., span] if axis == -1 else x[..., span, :] for span in ranges]
+    return parts[0] if len(parts) == 1 else xp.concat(parts, axis=axis)
+
+
+def band_cells(vectors: Vectors, band: Band, row: int | None = None) -> Array:
+    """The cells of a band's live keys."""
+
+    def cut(vector: Array, axis: str) -> Array:
+        return vector[:, band.rows] if axis == "q" else gather(vectors.xp, vector, band.live, -1)
+
+    return cells_at(vectors, cut, row=row)
+
+
+def nothing_seen(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+    """The output and log-sum-exp of queries that see no key. Their gradients are zeros."""
+    _, xp, device = target_of(q)
+    no_values = xp.sum(v[:, :, :0, :], axis=(1, 2), keepdims=True)
+    no_scores = xp.sum(q[..., :0], axis=-1, keepdims=True) + xp.sum(k[:, :, :0, :])
+    lse = xp.full(q.shape[:3], -math.inf, dtype=wide_dtype(xp, q.dtype), device=device)
+    return no_values + no_scores, lse
+
+
+def dense_attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
+    """Attention as one expression over all cells."""
+    target = target_of(q)
+    output, lse = blocks.attend(target.xp, q, k, v, cells(Vectors(grid, target)), scale)
+    return target.xp.astype(output, q.dtype, copy=False), lse
+
+
+def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
+    if not grid.static:
+        return dense_attention(q, k, v, grid, scale)
+    target = target_of(q)
+    xp, vectors = target.xp, Vectors(grid, target)
+    (plan,) = plans(grid, _HEIGHT, q.shape[0] * q.shape[1] * q.shape[3], by_row=False)
+    outputs, lses = [], []
+    for band in plan.bands:
+        queries = q[:, :, band.rows, :]
+        if band.live:
+            keys, values = gather(xp, k, band.live), gather(xp, v, band.live)
+            output, lse = blocks.attend(xp, queries, keys, values, band_cells(vectors, band), scale)
+        else:
+            output, lse = nothing_seen(queries, k, v)
+        outputs.append(xp.astype(output, q.dtype, copy=False))
+        lses.append(lse)
+    return xp.concat(outputs, axis=2), xp.concat(lses, axis=2)

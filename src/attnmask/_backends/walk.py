@@ -1,0 +1,141 @@
+"""Walking a plan over scores in host memory. NumPy and torch supply a `Brush` each."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnmask._arrays import Array, Target
+from attnmask._layout.cells import EVERY
+from attnmask._layout.grid import Grid
+from attnmask._layout.plan import Band, Plan, plans
+from attnmask._layout.stencil import Stencils, diagonal_line, from_line
+
+
+class Block(NamedTuple):
+    """One band of some of the matrices in an array."""
+
+    lead: tuple[slice, ...]  # one slice for each leading axis
+    plan: Plan
+    band: Band
+
+
+def _slabs(lead: Sequence[int], row: int | None, most: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut leading axes into groups of at most `most` matrices, or of one."""
+    axes: list[list[slice]] = []
+    for axis in reversed(range(len(lead))):
+        size = lead[axis]
+        if axis == 0 and row is not None:
+            axes.append([slice(row, row + 1)])
+        elif most >= size:
+            axes.append([EVERY])
+        else:
+            step = -(-size // -(-size // max(most, 1)))
+            axes.append([slice(i, i + step) for i in range(0, size, step)])
+        most //= size
+    return itertools.product(*reversed(axes))
+
+
+def cut(schedule: Sequence[Plan], lead: Sequence[int], budget: int | None) -> list[Block]:
+    """The blocks of plans over leading axes, with about `budget` live cells each at most."""
+    result = []
+    for plan in schedule:
+        most = math.prod(lead)
+        if budget is not None:
+            most = budget // max(1, *[(b.rows.stop - b.rows.start) * b.width for b in plan.bands])
+        result += [
+            Block(i, plan, band) for i in _slabs(lead, plan.row, most) for band in plan.bands
+        ]
+    return result
+
+
+class Brush:
+    """Writes one number into the hidden cells of blocks."""
+
+    def __init__(self, stencils: Stencils, fill: float) -> None:
+        self.stencils, self.fill = stencils, fill
+
+    def hidden(self, block: Block, columns: slice, ndim: int) -> np.ndarray:
+        """A block's stencil, broadcastable to its `ndim` axes."""
+        hidden = self.stencils.hidden(block.plan, block.band.rows, columns)
+        if len(hidden) == 1:
+            return hidden[0]  # type: ignore[no-any-return]
+        return hidden[(block.lead[0], *[None] * (ndim - 3))]
+
+    def blank(self, part: Array, block: Block, columns: slice) -> None:
+        """Fill the hidden cells of `part`, which holds a block's `columns`."""
+        np.copyto(part, self.fill, where=self.hidden(block, columns, part.ndim), casting="unsafe")
+
+    def blank_packed(self, packed: Array, block: Block) -> None:
+        """Fill the hidden cells of an array that holds a block's live keys side by side."""
+        for columns, place in block.band.mixed:
+            self.blank(packed[..., place], block, columns)
+
+
+def paint(out: Array, scores: Array, blocks: Sequence[Block], brush: Brush) -> None:
+    """Write masked `scores` to `out`. In place, only hidden and mixed ranges are touched."""
+    fill = brush.fill
+    for block in blocks:
+        lead, _, (rows, live, dead, mixed, _) = block
+        if scores is not out:
+            for columns in live:
+                index = (*lead, rows, columns)
+                out[index] = scores[index]
+        for columns, _ in mixed:
+            brush.blank(out[(*lead, rows, columns)], block, columns)
+        for columns in dead:
+            out[(*lead, rows, columns)] = fill
+
+
+def places(band: Band) -> Iterator[tuple[slice, slice]]:
+    """Each live range, and where it lies when they are put side by side."""
+    start = 0
+    for columns in band.live:
+        stop = start + columns.stop - columns.start
+        yield columns, slice(start, stop)
+        start = stop
+
+
+def transform_rows(
+    out: Array,
+    scores: Array,
+    blocks: Sequence[Block],
+    scratch: Callable[[tuple[int, ...]], Array],
+    transform: Callable[[Array, Block], None],
+) -> None:
+    """Run `transform` in place on a packed copy of each block's live cells; the rest become 0."""
+    for block in blocks:
+        band = block.band
+        index = (*block.lead, band.rows)
+        source, target = scores[index], out[index]
+        if band.live:
+            packed, spans = scratch((*source.shape[:-1], band.width)), list(places(band))
+            for columns, place in spans:
+                packed[..., place] = source[..., columns]
+            transform(packed, block)
+            for columns, place in spans:
+                target[..., columns] = packed[..., place]
+        for columns in band.dead:
+            target[..., columns] = 0
+
+
+def draw(out: np.ndarray, grid: Grid, target: Target) -> None:
+    """Write a mask's cells to a bool array."""
+    if not out.size:
+        return
+    size = (grid.q_len, grid.kv_len)
+    if grid.diagonals is not None:
+        out[...] = from_line(diagonal_line(*size, *grid.diagonals), *size)
+        return
+    stencils = Stencils(grid, target)
+    stack: Any = out.reshape(-1, *size)
+    for plan in plans(grid, 256, len(stack)):
+        sheet = stack if plan.row is None else stack[plan.row : plan.row + 1]
+        for rows, live, dead, mixed, _ in plan.bands:
+            for value, ranges in ((True, live), (False, dead)):
+                for columns in ranges:
+                    sheet[:, rows, columns] = value
+            for columns, _ in mixed:
+                np.logical_not(stencils.hidden(plan, rows, columns), out=sheet[:, rows, columns])

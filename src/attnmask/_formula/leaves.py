@@ -1,0 +1,148 @@
+"""Leaves: the ids, lengths, offsets and positions that a formula refers to by index.
+
+A leaf is None, a Python int, a `Host` array, or an array that is traced or on an accelerator.
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from attnmask._arrays import Array, compiling, host_values, kind_of, library_of, target_of
+
+Leaf: TypeAlias = Any
+
+# Positions stay below this, so that a position plus a size fits JAX's 32-bit integers.
+LIMIT = 2**30
+
+
+class _Values(NamedTuple):
+    values: Array
+
+
+class Host(_Values):
+    """A private NumPy array. Being a named tuple, it lets `jax.jit` swap in a tracer."""
+
+    token: object = None  # stands for the contents in cache keys
+    tensor: Array = None  # the same memory: torch.compile fails on NumPy under inference_mode
+
+    def __reduce__(self) -> tuple[Callable[..., Leaf], tuple[Any, ...]]:
+        return (freeze, (self.values,))
+
+
+def freeze(array: Array) -> Leaf:
+    """A leaf that keeps today's contents of `array`, whatever the caller does to it later."""
+    library = library_of(array)
+    if library == "jax":
+        return array
+    if library == "torch":
+        return array.detach().clone()
+    if library != "numpy":
+        return target_of(array).xp.asarray(array, copy=True)
+    leaf = Host(np.array(array, order="C"))
+    leaf.token = object()
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        with torch.inference_mode(False):
+            leaf.tensor = torch.from_numpy(leaf.values)
+    leaf.values.flags.writeable = False
+    return leaf
+
+
+def thaw(leaf: Leaf) -> Any:
+    """The int or array in a leaf: NumPy wherever its values can be read."""
+    if leaf is None or isinstance(leaf, int):
+        return leaf
+    if compiling():
+        if not isinstance(leaf, Host):
+            return leaf
+        return sys.modules["torch"].as_tensor(leaf.values) if leaf.tensor is None else leaf.tensor
+    array = leaf.values if isinstance(leaf, Host) else leaf
+    values = host_values(array) if library_of(array) else None
+    return array if values is None else values
+
+
+def is_symbolic(size: object) -> bool:
+    """Whether `size` is a dynamic length of `torch.export` or `jax.export`."""
+    return type(size).__name__ in ("SymInt", "_DimExpr")
+
+
+def whole_number(name: str, value: Any, least: int, hint: str = "") -> int:
+    """Check a size or a length. A compiler's dynamic length stays dynamic."""
+    if type(value) is not int and not is_symbolic(value):
+        try:
+            if isinstance(value, bool) or "bool" in str(getattr(value, "dtype", "")):
+                raise TypeError
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(
+                f"{name} must be an integer, got {type(value).__name__} {value!r}; "
+                "pass a Python int, such as an entry of .shape"
+            ) from None
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}{hint}")
+    return value  # type: ignore[no-any-return]
+
+
+def read_array(name: str, data: Any) -> Array:
+    """A user's list or array: as NumPy if its values can be read, otherwise as it came."""
+    if compiling():
+        return sys.modules["torch"].as_tensor(data)
+    try:
+        values = host_values(data)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of different lengths; pad them to one") from error
+    if values is not None and values.size == 0 and not library_of(data):
+        return values.astype(np.int32)
+    return data if values is None else values
+
+
+def read_integers(name: str, data: Any, ndims: tuple[int, ...], shape: str) -> Array:
+    """`read_array` for integers with one of the given numbers of axes."""
+    array = read_array(name, data)
+    if kind_of(target_of(array).xp, array.dtype) != "integral":
+        raise TypeError(
+            f"{name} must hold integers, got {array.dtype}; cast it to an integer dtype"
+        )
+    return with_axes(name, array, ndims, shape)
+
+
+def with_axes(name: str, array: Array, ndims: tuple[int, ...], shape: str) -> Array:
+    """`array`, checked to have one of the given numbers of axes."""
+    if array.ndim not in ndims:
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(array.shape)}")
+    return array
+
+
+def in_range(name: str, array: Array, least: int = -LIMIT) -> Array:
+    """Check that host integers can be positions, and narrow them to 32 bits."""
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.size and not least <= int(array.min()) <= int(array.max()) < LIMIT:
+        raise ValueError(
+            f"{name} must be at least {least} and below 2**30, "
+            f"got values from {array.min()} to {array.max()}"
+        )
+    return array.astype(np.int32, copy=False)
+
+
+def row_leaf(name: str, value: Any) -> Leaf:
+    """A leaf for a count or position that is one integer, or one per batch row."""
+    if not isinstance(value, bool) and (isinstance(value, int) or is_symbolic(value)):
+        if value < 0 or (not compiling() and type(value) is int and value >= LIMIT):
+            raise ValueError(f"{name} must be at least 0 and below 2**30, got {value}")
+        return value
+    array = in_range(name, read_integers(name, value, (0, 1), "() or (batch,)"), 0)
+    return int(array) if isinstance(array, np.ndarray) and array.ndim == 0 else freeze(array)
+
+
+def same_leaf(a: Leaf, b: Leaf) -> bool:
+    """Whether two leaves are known to be equal, without reading a device."""
+    if a is b:
+        return True
+    a, b = thaw(a), thaw(b)
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b)

@@ -1,0 +1,1 @@
+"""What a mask means at a size: its vectors, cells, tiles and plans."""

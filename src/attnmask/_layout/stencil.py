@@ -1,0 +1,71 @@
+"""Stencils: the hidden cells of a plan's mixed ranges, as NumPy arrays for the CPU engines."""
+
+from typing import Any
+
+import numpy as np
+
+from attnmask._arrays import Target, host_values
+from attnmask._layout.cache import CACHE
+from attnmask._layout.cells import cells_at
+from attnmask._layout.grid import Grid
+from attnmask._layout.plan import Plan
+from attnmask._layout.vectors import Vectors
+
+
+def diagonal_line(rows: int, columns: int, low: int, high: int) -> np.ndarray:
+    """Whether each diagonal is visible, from the bottom left corner to the top right one."""
+    line = np.zeros(rows + columns - 1, dtype=bool)
+    line[max(low + rows - 1, 0) : max(high + rows, 0)] = True
+    return line
+
+
+def from_line(line: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """The matrix whose diagonals are `line`, as a view of it."""
+    return np.ndarray((rows, columns), bool, line, rows - 1, (-1, 1))
+
+
+def diagonal_stencil(rows: int, columns: int, low: int, high: int) -> np.ndarray:
+    """The hidden cells of a rectangle in which row i sees columns `i + low .. i + high`."""
+    key = (rows, columns, low if low > -rows else -rows, high if high < columns else columns)
+    hidden: np.ndarray | None = CACHE.get(key)
+    if hidden is None:
+        hidden = from_line(~diagonal_line(*key), rows, columns).copy()
+        CACHE.keep(key, hidden, hidden.nbytes)
+    return hidden
+
+
+class Stencils:
+    """Makes the stencils of one call. `target` is where a user's function gets its arguments."""
+
+    def __init__(self, grid: Grid, target: Target) -> None:
+        self._grid, self._target = grid, target
+        self._vectors: Vectors | None = None
+        self.batched = grid.batch is not None
+
+    def key(self, plan: Plan, rows: slice, columns: slice) -> Any:
+        """Equal for stencils that are equal, in any call; None where that cannot be known."""
+        if self._grid.diagonals is None:
+            return plan.token and (plan.token, rows.start, columns.start)
+        (low, high), shift = self._grid.diagonals, rows.start - columns.start
+        height, width = rows.stop - rows.start, columns.stop - columns.start
+        return (height, width, max(low + shift, -height), min(high + shift, width))
+
+    def hidden(self, plan: Plan, rows: slice, columns: slice) -> np.ndarray:
+        """True at hidden cells; broadcastable to `(batch, rows, columns)`. Do not write to it."""
+        key = self.key(plan, rows, columns)
+        if self._grid.diagonals is not None:
+            return diagonal_stencil(*key)[None]
+        hidden: np.ndarray | None = CACHE.get(key)
+        if hidden is None:
+            hidden = ~self._visible(plan.row, rows, columns)
+            CACHE.keep(key, hidden, hidden.nbytes)
+        return hidden
+
+    def _visible(self, row: int | None, rows: slice, columns: slice) -> np.ndarray:
+        grid = self._grid
+        if self._vectors is None:
+            self._vectors = Vectors(grid) if grid.on_host else Vectors(grid, self._target)
+        spans = {"q": rows, "k": columns}
+        visible = host_values(cells_at(self._vectors, lambda x, axis: x[:, spans[axis]], row=row))
+        assert visible is not None
+        return visible

@@ -1,0 +1,108 @@
+"""The formula in three-valued logic: which tiles are hidden, mixed or visible.
+
+A tile is judged from the least and greatest value of each vector in it, so no cell is computed.
+"""
+
+from typing import Any
+
+from attnmask._arrays import Array
+from attnmask._formula.code import run
+from attnmask._layout.cells import COMPARE, EVERY, cells_at
+from attnmask._layout.vectors import Vectors, is_host
+
+HIDDEN, MIXED, VISIBLE = 0, 1, 2
+_CHUNK = 1 << 19  # tiles that NumPy judges at a time, which keeps its temporaries in cache
+
+
+def _reduce_tiles(xp: Any, reduce: Any, x: Array, size: int) -> Array:
+    """Reduce each run of `size` entries along the last axis; the last run may be short."""
+    length = x.shape[-1]
+    whole = length // size
+    parts = [reduce(xp.reshape(x[..., : whole * size], (*x.shape[:-1], whole, size)), axis=-1)]
+    if length % size:
+        parts.append(reduce(x[..., whole * size :], axis=-1, keepdims=True))
+    return parts[0] if len(parts) == 1 else xp.concat(parts, axis=-1)
+
+
+class Tiles:
+    """A mask cut into tiles of `height` queries and `width` keys."""
+
+    def __init__(self, vectors: Vectors, height: int, width: int) -> None:
+        grid = vectors.grid
+        self.vectors, self.xp = vectors, vectors.xp
+        self.sizes = {"q": height, "k": width}
+        self.shape = (-(-grid.q_len // height), -(-grid.kv_len // width))
+        self._instructions = grid.instructions
+        self._ranges: dict[int, tuple[Array, Array]] = {}
+        self._dense: dict[int, Array] = {}
+        self._mixed, self._visible = self._constant(MIXED), self._constant(VISIBLE)
+
+    def _constant(self, state: int) -> Array:
+        return self.xp.full((1, 1, 1), state, dtype=self.xp.int8, device=self.vectors.target.device)
+
+    def _state(self, some: Array, every: Array) -> Array:
+        xp = self.xp
+        if self.vectors.target.library == "numpy":
+            return some.view(xp.int8) + every.view(xp.int8)
+        return xp.astype(some, xp.int8) + xp.astype(every, xp.int8)
+
+    def _range(self, index: int, rows: slice, columns: Any) -> list[Array]:
+        xp, axis, vector = self.xp, self.vectors.sides[index][0], self.vectors.side(index)
+        if not axis:
+            return [vector[:, :, None]] * 2
+        if index not in self._ranges:
+            size = self.sizes[axis]
+            self._ranges[index] = (
+                _reduce_tiles(xp, xp.min, vector, size),
+                _reduce_tiles(xp, xp.max, vector, size),
+            )
+        ends = self._ranges[index]
+        return [x[:, rows][:, :, None] if axis == "q" else x[:, columns][:, None, :] for x in ends]
+
+    def _dense_states(self, term: tuple[Any, ...]) -> Array:
+        if term[1] not in self._dense:
+            xp, visible = self.xp, cells_at(self.vectors, lambda vector, _: vector, (term,))
+
+            def reduced(reduce: Any) -> Array:
+                by_key = _reduce_tiles(xp, reduce, visible, self.sizes["k"])
+                return _reduce_tiles(xp, reduce, by_key.mT, self.sizes["q"]).mT
+
+            self._dense[term[1]] = self._state(reduced(xp.any), reduced(xp.all))
+        return self._dense[term[1]]
+
+    def states(self, rows: slice = EVERY, columns: Any = EVERY) -> Array:
+        """int8 states of some tiles, broadcastable to `(batch, rows, columns)`."""
+        xp, vectors = self.xp, self.vectors
+
+        def term(kind: str, what: Any, left: int, right: int) -> Array:
+            if kind == "fn" or vectors.side(left) is None or vectors.side(right) is None:
+                return self._mixed
+            if kind == "dense":
+                if vectors.planning and not is_host(vectors.grid.values[what]):
+                    return self._mixed
+                return self._dense_states((kind, what, left, right))[:, rows, :][:, :, columns]
+            a_low, a_high = self._range(left, rows, columns)
+            b_low, b_high = self._range(right, rows, columns)
+            if what == "==":
+                overlap = (a_low <= b_high) & (b_low <= a_high)
+                return self._state(overlap, (a_high <= b_low) & (b_high <= a_low))
+            # An ordering holds for all pairs if it holds at both extremes, and for some if at one.
+            return self._state(COMPARE[what](a_low, b_high), COMPARE[what](a_high, b_low))
+
+        return run(
+            self._instructions, term, self._visible, xp.minimum, xp.maximum, lambda x: VISIBLE - x
+        )
+
+    def all(self) -> Array:
+        """Every tile's state, as a new `(batch or 1, rows, columns)` array."""
+        xp, batch = self.xp, self.vectors.grid.batch
+        shape = (1 if batch is None else batch, *self.shape)
+        result = xp.zeros(shape, dtype=xp.int8, device=self.vectors.target.device)
+        if 0 in shape:
+            return result
+        if self.vectors.target.library != "numpy":
+            return result + self.states()
+        step = max(1, _CHUNK // (shape[0] * shape[2]))
+        for start in range(0, shape[1], step):
+            result[:, start : start + step] = self.states(slice(start, start + step))
+        return result

@@ -1,0 +1,1 @@
+"""Masks as values, and the patterns that make them."""

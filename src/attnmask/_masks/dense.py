@@ -1,0 +1,96 @@
+"""Masks from the arrays that frameworks already use."""
+
+from typing import Any
+
+import numpy as np
+
+from attnmask._arrays import Array, entered, kind_of, target_of
+from attnmask._formula.leaves import read_array, whole_number, with_axes
+from attnmask._formula.terms import K, Q, Rule
+from attnmask._masks.define import data_from, pattern
+from attnmask._masks.mask import Mask
+
+_WEAKEST_FILL = -1000.0  # below BERT's -10000, above any bias that is meant to leave a weight
+
+
+def from_dense(array: Any, *, convention: str, heads: int | None = None) -> Mask:
+    """A mask from an array: `(q, kv)`, `(batch, 1, q, kv)`, or `(batch * heads, q, kv)` and `heads`.
+
+    >>> print(am.from_dense([[0, -1e9], [0, 0]], convention="additive").show(2))
+    # .
+    # #
+
+    `convention` says what the array means, and is never guessed: "visible" (True or 1 may attend:
+    SDPA, JAX), "hidden" (True or 1 may not: `nn.MultiheadAttention`) or "additive" (0 may attend,
+    -1000 or less may not). A single row, as in `(batch, 1, 1, kv)`, serves every query.
+    """
+    if convention not in ("visible", "hidden", "additive"):
+        raise ValueError(
+            f'convention must be "visible", "hidden" or "additive", got {convention!r}'
+        )
+    values = with_axes(
+        "array",
+        read_array("array", array),
+        (2, 3, 4),
+        "(q, kv), (batch, 1, q, kv) or (batch * heads, q, kv)",
+    )
+    with entered(target_of(values)):
+        visible = _one_head(_visible(values, convention), heads)
+        shown = data_from(visible[:, None, :, :] if visible.ndim == 3 else visible, array)
+        if visible.shape[-2] == 1:
+            rule = data_from(visible[..., 0, :])[K] == 1
+        else:
+            table = shown if visible.ndim == 2 else data_from(visible)
+            rule = Rule(("dense", table, Q.then("rows", table).side, K.then("cols", table).side))
+    return pattern("from_dense", rule, shown, convention="visible")
+
+
+def _visible(values: Array, convention: str) -> Array:
+    """The visible cells. Host values that contradict the convention raise; others are hidden."""
+    kind = kind_of(target_of(values).xp, values.dtype)
+    if kind == "other" or (kind == "bool" and convention == "additive"):
+        raise TypeError(
+            f"a {values.dtype} array cannot have convention={convention!r}; an additive mask holds "
+            'numbers, and a bool one is "visible" or "hidden"'
+        )
+    if kind == "bool":
+        return values if convention == "visible" else ~values
+    if isinstance(values, np.ndarray):
+        additive = convention == "additive"
+        fits = (values == 0) | (values <= _WEAKEST_FILL if additive else values == 1)
+        if not fits.all():
+            raise ValueError(
+                f"convention={convention!r} allows only 0 and "
+                + ("large negative values" if additive else "1")
+                + f", but the array holds {values[~fits][0]}. "
+                + (
+                    'Adding 0/1 values hides nothing: they are "visible" or "hidden". A bias is no mask'
+                    if additive
+                    else 'For 0 and -inf, use convention="additive"'
+                )
+            )
+    return values == (1 if convention == "visible" else 0)
+
+
+def _one_head(visible: Array, heads: int | None) -> Array:
+    """`(q, kv)` or `(batch, q, kv)` cells, which every head must share."""
+    xp = target_of(visible).xp
+    if visible.ndim == 2:
+        return visible
+    if visible.ndim == 3:
+        if heads is None or visible.shape[0] % whole_number("heads", heads, 1):
+            raise ValueError(
+                f"a 3-D array is (batch * heads, q, kv), so it needs heads= that divides "
+                f"{visible.shape[0]}, got {heads}; for (batch, q, kv) pass heads=1"
+            )
+        visible = xp.reshape(visible, (visible.shape[0] // heads, heads, *visible.shape[1:]))
+    if visible.shape[1] == 1:
+        return visible[:, 0, :, :]
+    if not isinstance(visible, np.ndarray):
+        raise ValueError(
+            "the heads of a traced or GPU array cannot be compared; if they are the same, pass one "
+            "of them, as (batch, 1, q, kv)"
+        )
+    if (visible != visible[:, :1]).any():
+        raise ValueError("the array differs by head, which a Mask cannot; make one for each head")
+    return visible[:, 0]

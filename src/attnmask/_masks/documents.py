@@ -1,0 +1,100 @@
+"""Packed documents, from any of the four ways in which their boundaries are written."""
+
+from typing import Any
+
+import numpy as np
+
+from attnmask._arrays import Array, entered, target_of
+from attnmask._formula.leaves import in_range, read_integers
+from attnmask._formula.terms import K, Q
+from attnmask._masks.define import TOKENS, data_from, one_of, pattern
+from attnmask._masks.mask import Mask
+
+_NAME = "same_document"
+
+
+def same_document(
+    ids: Any = None, *, lengths: Any = None, cu_seqlens: Any = None, position_ids: Any = None
+) -> Mask:
+    """Each query sees the keys of its own document. Join it with `causal()` for a decoder.
+
+    >>> print(am.same_document([7, 7, 3, -1]).show(4))
+    # # . .
+    # # . .
+    . . # .
+    . . . .
+
+    Give one of: a document `ids` per token, where a negative id belongs to no document; document
+    `lengths` or their running sum `cu_seqlens` (from 0), after which the rest of the row belongs to
+    no document; or `position_ids`, where a document starts at each 0. Each may have a batch axis.
+    """
+    given = {"ids": ids, "lengths": lengths, "cu_seqlens": cu_seqlens, "position_ids": position_ids}
+    name = one_of(_NAME, **given)
+    per_token = name in ("ids", "position_ids")
+    source = given[name]
+    values = _padded(source) if name == "lengths" else source
+    array = read_integers(name, values, (1, 2), TOKENS if per_token else "(n,) or (batch, n)")
+    with entered(target_of(array)):
+        return (_from_tokens if per_token else _from_bounds)(name, array, source)
+
+
+def _padded(lengths: Any) -> Any:
+    """Rows with different numbers of documents, padded with empty ones."""
+    rows = isinstance(lengths, (list, tuple)) and len(lengths) > 0
+    if not rows or not all(isinstance(row, (list, tuple)) for row in lengths):
+        return lengths
+    most = max(len(row) for row in lengths)
+    return [[*row, *[0] * (most - len(row))] for row in lengths]
+
+
+def _from_tokens(name: str, array: Array, source: Any) -> Mask:
+    xp = target_of(array).xp
+    if name == "position_ids":
+        labels = xp.cumulative_sum(xp.astype(array == 0, xp.int32), axis=-1, dtype=xp.int32)
+    else:
+        labels = _renumber(array) if isinstance(array, np.ndarray) else array
+    label, owned, shown = data_from(labels), data_from(array >= 0), data_from(array, source)
+    rule = (label[Q] == label[K]) & (owned[K] == 1)
+    if name == "ids":
+        return pattern(_NAME, rule, shown)
+    return pattern(_NAME, rule & (owned[Q] == 1), position_ids=shown)
+
+
+def _renumber(ids: np.ndarray) -> np.ndarray:
+    """Labels that rise along each row in order of first appearance, and fit 32 bits.
+
+    Tiles are judged by their least and greatest label, which says little about unsorted ids.
+    """
+    rows = np.atleast_2d(ids)
+    starts = np.ones(rows.shape, dtype=bool)
+    starts[:, 1:] = rows[:, 1:] != rows[:, :-1]
+    run = np.cumsum(starts, axis=None, dtype=np.int32).reshape(ids.shape) - 1
+    row, value = np.nonzero(starts)[0], rows[starts]
+    order = np.lexsort((value, row))  # stable, so a document's first run leads its later ones
+    row, value = row[order], value[order]
+    leads = np.ones(len(order), dtype=bool)
+    leads[1:] = (row[1:] != row[:-1]) | (value[1:] != value[:-1]) | (value[1:] < 0)
+    if leads.all():
+        return run
+    label = np.empty(len(order), dtype=np.int32)
+    label[order] = order[leads][np.cumsum(leads) - 1]
+    return np.asarray(label[run])
+
+
+def _from_bounds(name: str, array: Array, source: Any) -> Mask:
+    xp = target_of(array).xp
+    bounds = in_range(name, array, 0)
+    if name == "lengths":
+        bounds = xp.cumulative_sum(bounds, axis=-1, include_initial=True)
+        bounds = in_range("the sum of lengths", bounds, 0)
+    elif bounds.shape[-1] == 0 or (
+        isinstance(bounds, np.ndarray) and (bounds[..., 0].any() or (np.diff(bounds) < 0).any())
+    ):
+        raise ValueError(
+            "cu_seqlens must start at 0 and never fall, as in [0, 3, 5]; "
+            "pass the documents' own lengths as lengths="
+        )
+    edges, total = data_from(bounds), data_from(bounds[..., -1], per_row=True)
+    q, k = Q.then("bucket", edges), K.then("bucket", edges)
+    rule = (q == k) & (k >= 1) & (K.then("fits", total) < total)
+    return pattern(_NAME, rule, **{name: data_from(array, source)})

@@ -1,0 +1,56 @@
+"""Masks as text: the expression that built one, and a grid of its cells."""
+
+import numpy as np
+
+from attnmask._arrays import Array, library_of, to_host
+from attnmask._formula.formula import Formula, Leaves
+from attnmask._formula.leaves import Leaf, thaw
+
+_PRECEDENCE = {"|": 0, "&": 1, "~": 2}
+_ATOM = 3
+
+
+def _leaf(leaf: Leaf) -> str:
+    value = thaw(leaf)
+    if isinstance(value, np.ndarray) and value.size <= 64:
+        return repr(value.tolist())
+    if not library_of(value):
+        return repr(value)
+    return f"<{str(value.dtype).rpartition('.')[2]}{list(value.shape)}>"
+
+
+def _operand(item: tuple[str, int], least: int) -> str:
+    return item[0] if item[1] >= least else f"({item[0]})"
+
+
+def expression(formula: Formula, leaves: Leaves) -> str:
+    """The expression that builds a mask. Long or unreadable data shows its dtype and shape."""
+    stack: list[tuple[str, int]] = []
+    used = 2
+    for item in formula.program:
+        if not isinstance(item, str):
+            shown = map(_leaf, leaves[used : used + item.leaves])
+            stack.append((item.text.format(*shown), _ATOM))
+            used += item.leaves
+            continue
+        op, right = item[-1], stack.pop()
+        level = _PRECEDENCE[op]
+        if op == "~":
+            stack.append((f"~{_operand(right, level)}", level))
+            continue
+        left, right = (right, stack.pop()) if item[0] == "r" else (stack.pop(), right)
+        stack.append((f"{_operand(left, level)} {op} {_operand(right, level + 1)}", level))
+    if not formula.placement:
+        return stack[0][0]
+    names = ("q_positions", "kv_positions") if formula.placement == "positions" else ("offset",)
+    given = [f"{n}={_leaf(x)}" for n, x in zip(names, leaves, strict=False) if x is not None]
+    arguments = ", ".join(given) or "offset='end'"
+    return f"{_operand(stack[0], _ATOM)}.at({arguments})"
+
+
+def grid(visible: Array) -> str:
+    """Dense cells as lines of `#` and `.`, with a heading for each batch row."""
+    cells = np.where(to_host(visible), "#", ".")
+    if cells.ndim == 2:
+        return "\n".join(" ".join(row) for row in cells.tolist())
+    return "\n\n".join(f"batch row {i}\n{grid(x == '#')}" for i, x in enumerate(cells[:, 0]))

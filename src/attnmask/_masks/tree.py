@@ -1,0 +1,90 @@
+"""Trees of draft tokens, for speculative decoding."""
+
+from typing import Any
+
+import numpy as np
+
+from attnmask._arrays import Array, entered, target_of
+from attnmask._formula.leaves import LIMIT, read_integers
+from attnmask._formula.terms import K, Q
+from attnmask._masks.define import data_from, pattern, per_row
+from attnmask._masks.mask import Mask
+
+
+def tree(parents: Any, start: Any = 0) -> Mask:
+    """Node `i` sits at position `start + i`, and sees itself, its ancestors and all before `start`.
+
+    >>> print(am.tree([-1, 0, 0], start=1).show(4))
+    # . . .
+    # # . .
+    # # # .
+    # # . #
+
+    `parents` is `(nodes,)` or `(batch, nodes)`, with -1 for a root. Positions before `start` are
+    causal. On a device, where nothing is checked, a node that reaches no root is hidden.
+    """
+    array = read_integers("parents", parents, (1, 2), "(nodes,) or (batch, nodes)")
+    first = per_row(start, "start")
+    count = array.shape[-1]
+    if isinstance(array, np.ndarray) and ((array < -1) | (array >= count)).any():
+        raise ValueError(
+            f"parents must be -1 (a root) or a node index below {count}, got values from "
+            f"{array.min()} to {array.max()}; count nodes from 0, not from start"
+        )
+    with entered(target_of(array)):
+        enters, leaves = _walk(array)
+    if isinstance(array, np.ndarray) and (enters > LIMIT).any():
+        node = np.nonzero(enters > LIMIT)[-1][0] - 1
+        raise ValueError(
+            f"parents has a cycle: node {node} never reaches a root, whose parent is -1"
+        )
+    enter, leave = data_from(enters), data_from(leaves)
+    q, k = (Q - first).clip(-1) + 1, (K - first).clip(-1) + 1  # 0 stands for all before `start`
+    below = (enter[k] <= enter[q]) & (enter[q] < leave[k])
+    rule = below & ((K <= Q) | (Q >= first))
+    return pattern("tree", rule, data_from(array, parents), start=first)
+
+
+def _walk(parents: Array) -> tuple[Array, Array]:
+    """When a depth-first walk enters and leaves each node; entry 0 is a root above all roots.
+
+    The walk is a linked list of events, ranked by pointer jumping: O(log n) array operations and no
+    read of a value, so that it runs on a device and under a trace. All rows form one forest.
+    """
+    _, xp, device = target_of(parents)
+    rows, size = parents.shape[0] if parents.ndim == 2 else 1, parents.shape[-1] + 1
+    total = rows * size
+    node = xp.arange(total, device=device)
+    base = xp.reshape(node, (rows, size))[:, :1]
+    given = xp.astype(xp.reshape(parents, (rows, size - 1)), node.dtype) + 1
+    own = xp.reshape(node, (rows, size))[:, 1:]
+    given = xp.where((given >= 0) & (given < size), given + base, own)  # a bad index is a cycle
+    parent = xp.reshape(xp.concat([base * 0 + total, given], axis=1), (total,))
+
+    order = xp.argsort(parent, stable=True)
+    by_parent = xp.take(parent, order)
+
+    def child_at(slot: Array, of: Array, otherwise: Array) -> Array:
+        safe = slot % total
+        found = (slot < total) & (xp.take(by_parent, safe) == of)
+        return xp.where(found, xp.take(order, safe), otherwise)
+
+    # Event i enters node i, event total + i leaves it, and event 2 * total ends the walk.
+    end = 2 * total
+    after_enter = child_at(xp.searchsorted(by_parent, node), node, node + total)
+    after_leave = child_at(xp.argsort(order) + 1, parent, parent + total)
+    after_leave = xp.where(parent == total, parent + total, after_leave)
+    following = xp.concat(
+        [after_enter, after_leave, xp.full((1,), end, dtype=node.dtype, device=device)]
+    )
+    remaining = xp.astype(xp.arange(end + 1, device=device) < end, node.dtype)
+    reach = 1
+    while reach < 2 * size:
+        remaining = remaining + xp.take(remaining, following)
+        following, reach = xp.take(following, following), 2 * reach
+
+    rooted, time = following[:total] == end, 2 * size - remaining
+    enters = xp.where(rooted, time[:total], xp.full_like(node, LIMIT + 1))
+    leaves = xp.where(rooted, time[total:end], xp.zeros_like(node))
+    shape = (*parents.shape[:-1], size)
+    return xp.reshape(enters, shape), xp.reshape(leaves, shape)
