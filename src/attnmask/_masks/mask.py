@@ -202,9 +202,25 @@ class Mask(_Parts):
             states = states[0, :, :] if grid.batch is None else states[:, None, :, :]
             return target.xp.asarray(states) if on_host else states
 
-    def show(self, q_len: int, kv_len: int | None = None) -> str:
-        """The mask as a text grid, a row per query: `#` is visible and `.` is hidden."""
-        return text.grid(self.dense(q_len, kv_len))
+    def show(self, q_len: int, kv_len: int | None = None, *, limit: int = 128) -> str:
+        """The mask as a text grid, a row per query: `#` is visible and `.` is hidden.
+
+        >>> am.causal().show(3000, limit=3)
+        + . .
+        # + .
+        # # +
+        <BLANKLINE>
+        each sign is 1000 x 1000 cells: # visible, . hidden, + partly visible
+
+        With more than `limit` queries or keys it is a summary, of at most 32 signs a side.
+        """
+        grid = place(self, q_len, kv_len)
+        return text.grid(grid, home_of(grid), whole_number("limit", limit, 1))
+
+    def _repr_html_(self) -> str:
+        from attnmask._masks import notebook
+
+        return notebook.html(self)
 
 
 def pack(formula: Formula, leaves: Leaves) -> Mask:

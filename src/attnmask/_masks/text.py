@@ -2,12 +2,15 @@
 
 import numpy as np
 
-from attnmask._arrays import Array, library_of, to_host
+from attnmask._arrays import Target, library_of
 from attnmask._formula.formula import Formula, Leaves
 from attnmask._formula.leaves import Leaf, thaw
+from attnmask._layout.grid import Grid
+from attnmask._masks.overview import overview
 
 _PRECEDENCE = {"|": 0, "&": 1, "~": 2}
 _ATOM = 3
+_SUMMARY = 32  # signs a side, which fits any terminal
 
 
 def _leaf(leaf: Leaf) -> str:
@@ -48,9 +51,28 @@ def expression(formula: Formula, leaves: Leaves) -> str:
     return f"{_operand(stack[0], _ATOM)}.at({arguments})"
 
 
-def grid(visible: Array) -> str:
-    """Dense cells as lines of `#` and `.`, with a heading for each batch row."""
-    cells = np.where(to_host(visible), "#", ".")
-    if cells.ndim == 2:
-        return "\n".join(" ".join(row) for row in cells.tolist())
-    return "\n\n".join(f"batch row {i}\n{grid(x == '#')}" for i, x in enumerate(cells[:, 0]))
+class _Text(str):
+    """A string that a prompt or a notebook shows as `print` would."""
+
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+def grid(placed: Grid, home: Target, limit: int) -> str:
+    """Lines of `#` and `.`, with a heading for each batch row; beyond `limit`, a summary."""
+    fits = max(placed.q_len, placed.kv_len) <= limit
+    batch = 1 if placed.batch is None else placed.batch
+    view = overview(placed, home, range(min(batch, limit)), limit if fits else min(limit, _SUMMARY))
+    blocks = [
+        "\n".join(map(" ".join, rows)) for rows in np.array(list(".+#"))[view.states].tolist()
+    ]
+    if placed.batch is not None:
+        blocks = [f"batch row {row}\n{block}" for row, block in enumerate(blocks)]
+    if batch > limit:
+        blocks.append(f"and {batch - limit} more batch rows")
+    if not fits:
+        height, width = view.steps
+        blocks.append(
+            f"each sign is {height} x {width} cells: # visible, . hidden, + {view.names[1]}"
+        )
+    return _Text("\n\n".join(blocks))
