@@ -1,0 +1,140 @@
+"""A mask as FlexAttention's `BlockMask`: block lists from its tiles, `mask_mod` from its formula."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.attention.flex_attention import BlockMask
+
+from attnmask._arrays import HOST, Array, is_plain_tensor, target_of
+from attnmask._layout.cells import cells, evaluate
+from attnmask._layout.grid import Grid
+from attnmask._layout.tiles import MIXED, VISIBLE, Tiles
+from attnmask._layout.vectors import Vectors, is_host
+
+_LEAST_TOKENS = 2048
+
+
+def block_mask(grid: Grid, device: Any, size: tuple[int, int] = (128, 128)) -> BlockMask:
+    """The `BlockMask` of a grid, in tiles of `size` queries and keys. No device value is read."""
+    sample = torch.empty(0, device=device)
+    target = target_of(sample)
+    if grid.code.functions:  # a bad function fails here, not inside the compiler
+        cells(Vectors(grid, target), slice(1), slice(1))
+    on_host = sample.is_cpu and is_plain_tensor(sample) and all(map(is_host, grid.values))
+    vectors = Vectors(grid, HOST if on_host and grid.static else target)
+    states = Tiles(vectors, *size).all()[:, None]
+    # As in torch's own tables, a tile that overhangs the sequence is never full.
+    if grid.q_len % size[0]:
+        states[..., -1, :] = states[..., -1, :].clip(max=MIXED)
+    if grid.kv_len % size[1]:
+        states[..., -1] = states[..., -1].clip(max=MIXED)
+    mixed, full = states == MIXED, states == VISIBLE
+    return BlockMask(
+        (grid.q_len, grid.kv_len),
+        *_listed(mixed),
+        *_listed(full),
+        *_listed(mixed.mT),
+        *_listed(full.mT),
+        BLOCK_SIZE=size,
+        mask_mod=_mask_mod(vectors),
+    )
+
+
+def _tensor(x: Array, dtype: torch.dtype) -> torch.Tensor:
+    """A fresh contiguous tensor: a compiled graph guards on strides, and on which inputs alias."""
+    if not isinstance(x, torch.Tensor):
+        x = np.array(x, dtype=str(dtype).removeprefix("torch."), order="C")
+        return torch.from_numpy(x.reshape(-1)).view(x.shape)
+    return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _listed(chosen: Array) -> tuple[torch.Tensor, torch.Tensor]:
+    """How many tiles each row has chosen, and its columns with the chosen ones first."""
+    xp = target_of(chosen).xp
+    order = xp.argsort((~chosen).view(xp.uint8), axis=-1, stable=True)
+    return _tensor(chosen.sum(-1), torch.int32), _tensor(order, torch.int32)
+
+
+def _static(table: torch.Tensor, least: int) -> torch.Tensor:
+    """A CPU table, padded to powers of two so that a few static shapes serve all lengths.
+
+    Inductor's CPU kernel fails to compile, for some symbol names, if such a table is dynamic.
+    """
+    if not (table.ndim and table.is_cpu and is_plain_tensor(table)):
+        return table
+    sizes = [*table.shape[:-1], max(table.shape[-1], least)]
+    shape = tuple(1 << (size - 1).bit_length() for size in sizes)
+    if shape != table.shape:
+        values, table = table, table.new_zeros(shape)
+        table[tuple(map(slice, values.shape))] = values
+    torch._dynamo.mark_static(table)
+    return table
+
+
+class _Read(NamedTuple):
+    """How `mask_mod` gets one side of a term. All text: Dynamo makes a changed int dynamic."""
+
+    axis: str
+    how: str  # "index": the token's index; "shift": that plus a table; "value" or "vector": a table
+    table: str
+
+
+def _how(vectors: Vectors, index: int) -> str:
+    grid, (axis, steps) = vectors.grid, vectors.sides[index]
+    if not axis:
+        return "value"
+    placement = grid.formula.placement
+    listed = placement == "positions" and grid.values[axis == "k"] is not None
+    if listed or any(op not in ("add", "within", "fits") for op, _ in steps):
+        return "vector"
+    return "shift" if steps or (placement and axis == "q") else "index"
+
+
+def _mask_mod(vectors: Vectors) -> Callable[..., torch.Tensor]:
+    """Every number is in a tensor, so masks of one form share one compiled graph."""
+    tables: dict[str, torch.Tensor] = {}
+
+    def store(name: str, x: Array, dtype: torch.dtype, least: int = 1) -> str:
+        if name not in tables:
+            tables[name] = _static(_tensor(x[0] if x.shape[0] == 1 else x, dtype), least)
+        return name
+
+    def side(index: int) -> _Read:
+        axis, how = vectors.sides[index][0], _how(vectors, index)
+        if how == "index":
+            return _Read(axis, how, "")
+        name, values = f"side{index}", vectors.side(index)
+        if how == "vector":
+            return _Read(axis, how, store(name, values, torch.int64, _LEAST_TOKENS))
+        return _Read(axis, how, store(name, values[:, 0], torch.int64))
+
+    def term(kind: str, what: Any, left: int, right: int) -> tuple[Any, ...]:
+        if kind == "dense":
+            table = vectors.leaf(what)
+            what = store(f"dense{what}", table if table.ndim == 3 else table[None], torch.bool)
+        return (kind, what, side(left), side(right))
+
+    code = tuple([i if isinstance(i, str) else term(*i) for i in vectors.grid.instructions])
+    wide = vectors.grid.code.functions  # a user's function may multiply positions
+
+    def mask_mod(b: Array, h: Array, q: Array, k: Array) -> torch.Tensor:
+        def pick(read: Any) -> Array:
+            token = q if read.axis == "q" else k
+            if read.how == "index":
+                return token.long() if wide else token
+            table = tables[read.table]
+            if read.how == "vector":
+                return table[b, token] if table.ndim == 2 else table[token]
+            value = table[b] if table.ndim else table
+            return token + value if read.how == "shift" else value
+
+        def look_up(name: Any, row: Array, column: Array) -> Array:
+            table = tables[name]
+            return table[b, row, column] if table.ndim == 3 else table[row, column]
+
+        visible = evaluate(code, pick, look_up)
+        return (q >= 0) == visible if isinstance(visible, bool) else visible  # type: ignore[no-any-return]
+
+    return mask_mod
