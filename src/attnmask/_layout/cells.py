@@ -70,14 +70,14 @@ def cells_at(
 
     code = instructions or vectors.grid.instructions
     if vectors.grid.code.functions:
-        code = [(*i[:1], _checked(i[1], vectors), *i[2:]) if i[0] == "fn" else i for i in code]
+        code = [(*i[:1], checked(i[1], vectors), *i[2:]) if i[0] == "fn" else i for i in code]
     visible = evaluate(code, pick, look_up)
     if isinstance(visible, bool):
         return xp.full((1, 1, 1), visible, dtype=xp.bool, device=target.device)
     return visible
 
 
-def _checked(function: Callable[..., Any], vectors: Vectors) -> Callable[[Array, Array], Array]:
+def checked(function: Callable[..., Any], vectors: Vectors) -> Callable[[Array, Array], Array]:
     """A user's function, given positions that it may multiply, and held to a bool result."""
     xp = vectors.xp
 

@@ -1,0 +1,105 @@
+"""JAX: each operation is one jitted program, static in the formula and traced in its leaves."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from attnmask._arrays import Array, Target, library_of
+from attnmask._backends import portable
+from attnmask._backends.on_jax import schedule, sharding, tiled
+from attnmask._backends.on_jax.functions import traced_functions
+from attnmask._formula.formula import Formula, Leaves
+from attnmask._layout.grid import Grid
+from attnmask._layout.vectors import Vectors
+
+_LARGE = 1 << 30  # cells of a mask from which its allocation is waited for
+
+
+def _leaves(grid: Grid) -> Leaves:
+    """The leaves as arguments of a jitted function."""
+    if grid.diagonals is None:
+        for index, value in enumerate(grid.values):
+            if library_of(value) not in ("", "numpy", "jax"):
+                Vectors(grid, Target("jax", jax.numpy, None)).leaf(index)  # raises, naming both
+    return tuple(grid.values)
+
+
+def _program(function: Any, grid: Grid) -> Any:
+    """A user's function may read other values at the next call, so it stays out of jit's cache."""
+    return function.__wrapped__ if grid.diagonals is None and grid.code.functions else function
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _build(formula: Formula, size: tuple[int, int], place: Any, leaves: Leaves) -> Array:
+    def cells(leaves: Leaves) -> Array:
+        return portable.build(Grid(formula, leaves, *size), Target("jax", jax.numpy, None))
+
+    return sharding.place_mask(cells, leaves, place)
+
+
+def build(grid: Grid, target: Target) -> Array:
+    size, place = (grid.q_len, grid.kv_len), target.device
+    if isinstance(place, jax.Device):
+        place = jax.sharding.SingleDeviceSharding(place)
+    result = _program(_build, grid)(grid.formula, size, place, _leaves(grid))
+    if grid.static and result.size >= _LARGE and not isinstance(result, jax.core.Tracer):
+        result.block_until_ready()  # or running out of memory would show only at its first use
+    return result
+
+
+def check_out(scores: Array, out: Array) -> None:
+    raise TypeError("JAX arrays are immutable, so out= cannot work; use the returned array")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_scores(formula: Formula, fill: str | None, leaves: Leaves, scores: Array) -> Array:
+    """Apply, or without a `fill` softmax. The fill is hexadecimal, since -0.0 == 0.0 as a key."""
+
+    def run(leaves: Leaves, scores: Array) -> Array:
+        grid = Grid(formula, leaves, *scores.shape[-2:])
+        if fill is None:
+            return portable.softmax(scores, grid, None)
+        return portable.apply(scores, grid, float.fromhex(fill), None)
+
+    return sharding.propagated(run, jax.typeof(scores).sharding, leaves, scores)
+
+
+def apply(scores: Array, grid: Grid, fill: float, out: None) -> Array:
+    return _program(_on_scores, grid)(grid.formula, fill.hex(), _leaves(grid), scores)
+
+
+def softmax(scores: Array, grid: Grid, out: None) -> Array:
+    return _program(_on_scores, grid)(grid.formula, None, _leaves(grid), scores)
+
+
+def _full_precision(q: Array) -> contextlib.AbstractContextManager[Any]:
+    """Accelerators round float32 factors to fewer bits, unless asked. A user's setting stands."""
+    if q.dtype.itemsize < 4 or jax.config.jax_default_matmul_precision is not None:
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _attention(
+    formula: Formula,
+    scale: float,
+    machine: schedule.Machine,
+    leaves: Leaves,
+    functions: dict[int, Callable[..., Array]],
+    *qkv: Array,
+) -> Any:
+    def run(leaves: Leaves, functions: Any, q: Array, k: Array, v: Array) -> Any:
+        grid = Grid(formula, leaves, q.shape[2], k.shape[2])
+        with _full_precision(q):
+            return tiled.attention(q, k, v, grid, functions, scale, machine)
+
+    return sharding.propagated(run, sharding.of_attention(qkv[0]), leaves, functions, *qkv)
+
+
+def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
+    functions = traced_functions(grid) if grid.diagonals is None and grid.code.functions else {}
+    machine = schedule.Machine(*sharding.where(q, k, v))
+    return _attention(grid.formula, scale, machine, _leaves(grid), functions, q, k, v)  # type: ignore[no-any-return]

@@ -1,0 +1,43 @@
+"""A user's `from_function` as a value: what it computes is static, what it closes over is traced.
+
+The tile loops are traced once and cached, and their gradient is traced later still. A bare closure
+would go stale in that cache, or carry a tracer out of its transformation.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from attnmask._arrays import Array, Target
+from attnmask._layout.cells import checked
+from attnmask._layout.grid import Grid
+from attnmask._layout.vectors import Vectors
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """A function of one cell, equal to any that prints the same."""
+
+    text: str
+    jaxpr: Any = field(compare=False)
+
+    def __call__(self, constants: list[Array], q: Array, k: Array) -> Array:
+        def cell(q: Array, k: Array) -> Array:
+            positions = (x.reshape(1, 1, 1) for x in (q, k))
+            return jax.core.eval_jaxpr(self.jaxpr, constants, *positions)[0].reshape(())
+
+        return jnp.vectorize(cell)(q, k)
+
+
+def traced_functions(grid: Grid) -> dict[int, Any]:
+    """Each function in a mask as a pytree, by the index of its instruction."""
+    vectors, position = Vectors(grid, Target("jax", jnp, None)), jnp.zeros((1, 1, 1), int)
+    functions = {}
+    for index, instruction in enumerate(grid.code.body):
+        if instruction[0] == "fn":
+            closed = jax.make_jaxpr(checked(instruction[1], vectors))(position, position)
+            rule = _Rule(str(closed.jaxpr), closed.jaxpr)
+            functions[index] = jax.tree_util.Partial(rule, closed.consts)
+    return functions

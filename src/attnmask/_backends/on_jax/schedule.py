@@ -1,0 +1,178 @@
+"""A loop over the tiles that are not hidden, whose length is decided on the device.
+
+Every step takes the same number of tiles, from any batch rows and bands, so one small program
+serves all lengths and all values of the mask's data.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from attnmask._arrays import Array, Target
+from attnmask._backends.on_jax.sharding import varying_like
+from attnmask._layout.cells import evaluate
+from attnmask._layout.grid import Grid
+from attnmask._layout.tiles import HIDDEN, Tiles
+from attnmask._layout.vectors import Vectors
+
+_CPU_STEP = 1 << 17  # scores per step: they stay in cache
+_DEVICE_STEP = 1 << 24  # the least that fills an accelerator
+
+
+class Machine(NamedTuple):
+    """What the loop is shaped for. Any shape gives the same result."""
+
+    cpu: bool
+    spread: bool  # batch rows may lie on different devices
+
+
+class Axis(NamedTuple):
+    """Tokens cut into tiles. The last tile starts early, so that no input has to be padded."""
+
+    length: int
+    size: int
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.length // self.size)
+
+    def take(self, x: Array, rows: Array, tiles: Array, axis: int = 2) -> Array:
+        """One tile from each of the given batch rows of `x`."""
+
+        def one(row: Array, tile: Array) -> Array:
+            starts, sizes = [row, *[0] * (x.ndim - 1)], [1, *x.shape[1:]]
+            starts[axis], sizes[axis] = tile * self.size, self.size
+            starts = [jnp.asarray(start, row.dtype) for start in starts]
+            return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)[0]  # clamps
+
+        return jax.vmap(one)(rows, tiles)
+
+    def own(self, tiles: Array) -> Array:
+        """Which tokens of each tile do not belong to the tile before it."""
+        return jnp.arange(self.size) >= (tiles[:, None] + 1) * self.size - self.length
+
+    def join(self, x: Array) -> Array:
+        """`(batch * tiles, heads, size, ...)` as `(batch, heads, tokens, ...)`."""
+        x = jnp.swapaxes(x.reshape(-1, self.tiles, *x.shape[1:]), 1, 2)
+        x = x.reshape(*x.shape[:2], self.tiles * self.size, *x.shape[4:])
+        last, extra = (self.tiles - 1) * self.size, self.tiles * self.size - self.length
+        return jnp.concat([x[:, :, :last], x[:, :, last + extra :]], axis=2) if extra else x
+
+
+def _axis(length: int, most: int) -> Axis:
+    """Tiles of about equal size, so that a token or two more do not add a whole tile of work."""
+    even = -(-length // -(-length // most))
+    return Axis(length, min(length, -(-even // 16) * 16))
+
+
+class Shape(NamedTuple):
+    """The static half of a loop."""
+
+    q: Axis
+    kv: Axis
+    step: int  # tiles
+    instructions: tuple[Any, ...]
+    axes: tuple[str, ...]  # of each side
+
+
+class Data(NamedTuple):
+    """The traced half. Arrays have a batch axis first, of size 1 where all rows are alike."""
+
+    sides: dict[int, Array]
+    tables: dict[int, Array]
+    live: Array  # (batch, bands, columns)
+
+
+def shape_for(grid: Grid, batch: int, heads: int, machine: Machine) -> Shape:
+    """Large tiles suit matrix products, but waste more of a narrow pattern."""
+    band = grid.formula.band
+    wide = band is not None and min(band[1] - band[0], grid.kv_len) >= 2000
+    q = _axis(grid.q_len, 256 if wide else 128)
+    kv = _axis(grid.kv_len, 512 if q.size <= 16 else 256 if wide else 128)
+    rows = 1 if machine.spread else batch
+    per_tile = heads * max(q.size, 64) * kv.size * (batch // rows)
+    step = max(1, _CPU_STEP // per_tile)
+    if not machine.cpu:  # with a tile for every band, a sparse mask takes a fixed number of steps
+        step = max(rows * q.tiles, _DEVICE_STEP // per_tile)
+    step = min(step, rows * q.tiles * kv.tiles)
+    return Shape(q, kv, step, grid.instructions, tuple([axis for axis, _ in grid.code.sides]))
+
+
+def data_for(grid: Grid, shape: Shape) -> Data:
+    """All that a loop reads of a mask, computed once for the forward and the backward pass."""
+    vectors = Vectors(grid, Target("jax", jnp, None))
+    terms = [term for term in shape.instructions if not isinstance(term, str)]
+    tables = {term[1]: vectors.leaf(term[1]) for term in terms if term[0] == "dense"}
+    return Data(
+        {side: vectors.side(side) for term in terms for side in term[2:]},
+        {leaf: jnp.asarray(x if x.ndim == 3 else x[None]) for leaf, x in tables.items()},
+        Tiles(vectors, shape.q.size, shape.kv.size).all() != HIDDEN,
+    )
+
+
+class Step(NamedTuple):
+    """Some tiles. Those past the end of the work are there too, with every cell hidden."""
+
+    rows: Array
+    bands: Array
+    columns: Array
+    visible: Array  # (tiles, height, width)
+
+
+def cells(shape: Shape, data: Data, functions: Any, *at: Array) -> Array:
+    """The visible cells of the tiles at `(rows, bands, columns)`."""
+    rows, bands, columns = at
+
+    def pick(side: int) -> Array:
+        vector, axis = data.sides[side], shape.axes[side]
+        if axis == "q":
+            return shape.q.take(vector, rows, bands, 1)[:, :, None]
+        if axis == "k":
+            return shape.kv.take(vector, rows, columns, 1)[:, None, :]
+        return vector.at[rows, None].get(mode="clip")
+
+    def look_up(leaf: int, q: Array, k: Array) -> Array:
+        return data.tables[leaf].at[rows[:, None, None], q, k].get(mode="clip")
+
+    code = [
+        ("fn", functions[i], *x[2:]) if i in functions else x
+        for i, x in enumerate(shape.instructions)
+    ]
+    own = shape.q.own(bands)[:, :, None] & shape.kv.own(columns)[:, None, :]
+    return own & evaluate(tuple(code), pick, look_up)
+
+
+@jax.custom_batching.custom_vmap
+def _longest(count: Array) -> Array:
+    """`count`; under `vmap`, the greatest. A loop with a mapped bound copies its state each step."""
+    return count
+
+
+@_longest.def_vmap
+def _(size: int, mapped: Any, count: Array) -> tuple[Array, bool]:
+    return _longest(jnp.max(count, initial=0)), False
+
+
+def walk(
+    shape: Shape, data: Data, functions: Any, inputs: Any, visit: Callable[..., Any], state: Any
+) -> Any:
+    """Fold `state = visit(state, step)` over all live tiles. `inputs` are what `visit` reads."""
+    batch, (own_rows, bands, _) = inputs[0].shape[0], data.live.shape
+    live = data.live.reshape(own_rows * bands, -1)
+    counts = jnp.tile(jnp.sum(live, axis=1, dtype=jnp.int32), batch // own_rows)
+    ends = jnp.cumsum(counts)
+
+    def body(index: Array, state: Any) -> Any:
+        tile = index * shape.step + jnp.arange(shape.step, dtype=jnp.int32)
+        band = jnp.sum(ends[:-1] <= tile[:, None], axis=1, dtype=jnp.int32)
+        rank = tile - ends[band] + counts[band]
+        before = jnp.cumsum(live[band % len(live), :-1], axis=1, dtype=jnp.int32)
+        at = (band // bands, band % bands, jnp.sum(before <= rank[:, None], 1, dtype=jnp.int32))
+        visible = cells(shape, data, functions, *at) & (tile < ends[-1])[:, None, None]
+        return visit(state, Step(*at, visible))
+
+    steps = _longest(-(-ends[-1] // shape.step))
+    return lax.fori_loop(jnp.int32(0), steps, body, varying_like(state, data, functions, inputs))

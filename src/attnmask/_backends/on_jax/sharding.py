@@ -1,0 +1,58 @@
+"""What arrays on several devices need: under Auto and Explicit meshes, and inside `shard_map`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from attnmask._arrays import Array
+
+
+def where(*arrays: Array) -> tuple[bool, bool]:
+    """Whether an operation runs on CPUs, and whether the compiler may split it among devices."""
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        mesh = jax.sharding.get_abstract_mesh()
+        local = jax.device_count() == 1 or (not mesh.empty and mesh.are_all_axes_manual)
+        return jax.default_backend() == "cpu", not local
+    devices = arrays[0].sharding.device_set
+    return next(iter(devices)).platform == "cpu", len(devices) > 1
+
+
+def _explicit_mesh(tree: Any) -> Any:
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    return next((m for m in [jax.sharding.get_abstract_mesh(), *meshes] if m.explicit_axes), None)
+
+
+def propagated(function: Callable[..., Any], result: Any, *args: Any) -> Any:
+    """`function(*args)`, sharded like `result`. An Explicit mesh leaves the inside to the compiler.
+
+    Under one, every gather would otherwise have to name the sharding of its own result.
+    """
+    mesh = _explicit_mesh(args)
+    if mesh is None:
+        return function(*args)
+    result = jax.tree.map(lambda sharding: NamedSharding(mesh, sharding.spec), result)
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(*args)
+
+
+def of_attention(q: Array) -> tuple[Any, Any]:
+    """The shardings of the output and the log-sum-exp: those of the queries."""
+    sharding = jax.typeof(q).sharding
+    return (NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:3])),) * 2
+
+
+def place_mask(cells: Callable[[Any], Array], leaves: Any, place: Any) -> Array:
+    """`cells(leaves)`, made where `place` says."""
+    result = propagated(cells, jax.typeof(0).sharding, leaves)
+    return result if place is None else jax.device_put(result, place)
+
+
+def varying_like(tree: Any, *sources: Any) -> Any:
+    """Inside `shard_map`, mark arrays as differing along every axis that any of `sources` does."""
+
+    def axes(x: Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying  # type: ignore[no-any-return]
+
+    wanted = frozenset[Any]().union(*map(axes, jax.tree.leaves(sources)))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(wanted - axes(x)), to="varying"), tree)

@@ -1,0 +1,106 @@
+"""Attention tile by tile, with a running softmax. The gradient computes the scores again."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from attnmask._arrays import Array, wide_dtype
+from attnmask._backends import blocks, portable
+from attnmask._backends.on_jax import schedule
+from attnmask._backends.on_jax.schedule import Data, Machine, Shape, Step
+from attnmask._backends.on_jax.sharding import varying_like
+from attnmask._layout.grid import Grid
+
+
+def attention(
+    q: Array, k: Array, v: Array, grid: Grid, functions: Any, scale: float, machine: Machine
+) -> tuple[Array, Array]:
+    if not grid.static or not all(type(n) is int for n in q.shape):  # symbolic, in `jax.export`
+        return portable.dense_attention(q, k, v, grid, scale)
+    shape = schedule.shape_for(grid, *q.shape[:2], machine)
+    data = schedule.data_for(grid, shape)
+    if shape.q.tiles == shape.kv.tiles == 1 and (machine.spread or shape.step == len(q)):
+        rows = jnp.arange(len(data.live))
+        visible = schedule.cells(shape, data, functions, rows, 0 * rows, 0 * rows)
+        output, lse = blocks.attend(jnp, q, k, v, visible, scale)
+        return output.astype(q.dtype), lse
+
+    def run(data: Data, *qkv: Array) -> Any:
+        return _attend(shape, scale, data, functions, *varying_like(qkv, qkv, data, functions))
+
+    if not machine.spread:
+        return run(data, q, k, v)  # type: ignore[no-any-return]
+    # A loop that picked batch rows would gather them from all devices, so each row gets its own.
+    axes = jax.tree.map(lambda x: 0 if len(x) == len(q) else None, data)
+    data = jax.tree.map(lambda x: x[:, None] if len(x) == len(q) else x, data)
+    output, lse = jax.vmap(run, (axes, 0, 0, 0))(data, q[:, None], k[:, None], v[:, None])
+    return output[:, 0], lse[:, 0]
+
+
+def _tiles(shape: Shape, step: Step, q: Array, k: Array, v: Array) -> list[Array]:
+    keys = [shape.kv.take(x, step.rows, step.columns) for x in (k, v)]
+    return [shape.q.take(q, step.rows, step.bands), *keys]
+
+
+def _by_tile(axis: schedule.Axis, x: Array, width: int, value: float = 0.0) -> Array:
+    """An accumulator with an entry for each tile of `x`."""
+    size = (len(x) * axis.tiles, x.shape[1], axis.size, width)
+    return jnp.full(size, value, wide_dtype(jnp, x.dtype))
+
+
+def _shrink(top: Array, new_top: Array) -> Array:
+    """What turns exponentials shifted by `top` into ones shifted by `new_top`."""
+    return jnp.exp(top - blocks.keep(jnp, new_top != -jnp.inf, new_top))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(shape: Shape, scale: float, data: Data, functions: Any, *qkv: Array) -> Any:
+    def visit(state: Any, step: Step) -> Any:
+        tops, *sums = state
+        at = step.rows * shape.q.tiles + step.bands
+        top, *parts = blocks.attend_part(jnp, *_tiles(shape, step, *qkv), step.visible, scale)
+        new_tops = tops.at[at].max(top)
+        old, new = _shrink(tops[at], new_tops[at]), _shrink(top, new_tops[at])
+        # Tiles of one band may share a step: they set the same value, and then each adds its own.
+        return new_tops, *[
+            x.at[at].set(x[at] * old + part * new)
+            if shape.step == 1
+            else x.at[at].set(x[at] * old).at[at].add(part * new)
+            for x, part in zip(sums, parts, strict=True)
+        ]
+
+    q, _, v = qkv
+    state = (_by_tile(shape.q, q, 1, -jnp.inf), *[_by_tile(shape.q, q, n) for n in (1, v.shape[3])])
+    top, total, mixed = schedule.walk(shape, data, functions, qkv, visit, state)
+    filled = top != -jnp.inf
+    output = blocks.keep(jnp, filled, mixed / total).astype(q.dtype)
+    return shape.q.join(output), shape.q.join(top + jnp.log(total))[..., 0]
+
+
+def _forward(shape: Shape, scale: float, *args: Any) -> Any:
+    results = _attend(shape, scale, *args)
+    return results, (args, results)
+
+
+def _backward(shape: Shape, scale: float, saved: Any, cotangents: Any) -> Any:
+    (data, functions, *qkv), results = saved
+    terms = blocks.row_terms(jnp, *results, *cotangents)
+    axes = (shape.q, shape.kv, shape.kv)
+
+    def visit(grads: Any, step: Step) -> Any:
+        rows = [shape.q.take(x, step.rows, step.bands) for x in terms]
+        parts = blocks.attend_backward(jnp, *_tiles(shape, step, *qkv), step.visible, scale, rows)
+        places = (step.bands, step.columns, step.columns)
+        return [
+            grad.at[step.rows * axis.tiles + place].add(part)
+            for grad, axis, place, part in zip(grads, axes, places, parts, strict=True)
+        ]
+
+    zeros = [_by_tile(axis, x, x.shape[3]) for axis, x in zip(axes, qkv, strict=True)]
+    grads = schedule.walk(shape, data, functions, qkv, visit, zeros)
+    return None, None, *[a.join(g.astype(qkv[0].dtype)) for a, g in zip(axes, grads, strict=True)]
+
+
+_attend.defvjp(_forward, _backward)
