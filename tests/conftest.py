@@ -6,9 +6,11 @@ narrows it to those libraries. A module that imports a framework at its top name
 double underscores (`test_sdpa__torch.py`), and is not collected without them.
 """
 
+import os
+
 import pytest
 
-from backends import MODULES, Backend
+from backends import GPU, MODULES, Backend
 
 EXTRAS = {
     "models": "downloads pretrained models",
@@ -33,6 +35,8 @@ def pytest_configure(config):
     for option, known in (("--backend", MODULES), ("--with", EXTRAS)):
         if unknown := set(_names(config, option)) - set(known):
             raise pytest.UsageError(f"{option}: unknown {sorted(unknown)}; use {list(known)}")
+    if "kernels" in _names(config, "--with") and not set(GPU) & set(_names(config, "--backend")):
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which torch may do
     for name in _names(config, "--backend"):
         try:
             Backend(name).asarray([0])

@@ -122,6 +122,16 @@ def entered(target: Target) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def capturing(target: Target) -> bool:
+    """Whether work for the target is being recorded into a CUDA graph."""
+    if target.library == "cupy":
+        return bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
+    if target.library != "torch" or not str(target.device).startswith("cuda"):
+        return False
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
 def is_plain_tensor(x: Array) -> bool:
     """Whether a torch tensor has real memory and nothing traces or transforms what it does."""
     torch = sys.modules["torch"]

@@ -26,4 +26,8 @@ def backend_for(library: str) -> Any:
         import attnmask._backends.on_jax as on_jax
 
         return on_jax
+    if library == "cupy":
+        import attnmask._backends.on_cupy as on_cupy
+
+        return on_cupy
     return portable

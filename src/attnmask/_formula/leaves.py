@@ -40,7 +40,8 @@ def freeze(array: Array) -> Leaf:
     if library == "torch":
         return array.detach().clone()
     if library != "numpy":
-        return target_of(array).xp.asarray(array, copy=True)
+        _, xp, device = target_of(array)
+        return xp.asarray(array, copy=True, device=device)
     leaf = Host(np.array(array, order="C"))
     leaf.token = object()
     torch = sys.modules.get("torch")

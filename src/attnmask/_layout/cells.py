@@ -68,13 +68,18 @@ def cells_at(
             return xp.take(xp.take(table, q[0, :, 0], axis=1), k[0, 0, :], axis=2)
         return table[xp.arange(table.shape[0], device=target.device)[:, None, None], q, k]
 
-    code = instructions or vectors.grid.instructions
-    if vectors.grid.code.functions:
-        code = [(*i[:1], checked(i[1], vectors), *i[2:]) if i[0] == "fn" else i for i in code]
-    visible = evaluate(code, pick, look_up)
+    visible = evaluate(with_checked_functions(vectors, instructions), pick, look_up)
     if isinstance(visible, bool):
         return xp.full((1, 1, 1), visible, dtype=xp.bool, device=target.device)
     return visible
+
+
+def with_checked_functions(vectors: Vectors, instructions: Any = None) -> Any:
+    """The instructions, by default the grid's, with each of a user's functions `checked`."""
+    code = instructions or vectors.grid.instructions
+    if not vectors.grid.code.functions:
+        return code
+    return [(*i[:1], checked(i[1], vectors), *i[2:]) if i[0] == "fn" else i for i in code]
 
 
 def checked(function: Callable[..., Any], vectors: Vectors) -> Callable[[Array, Array], Array]:

@@ -18,6 +18,8 @@ def _reduce_tiles(xp: Any, reduce: Any, x: Array, size: int) -> Array:
     """Reduce each run of `size` entries along the last axis; the last run may be short."""
     length = x.shape[-1]
     whole = length // size
+    if length and not whole:  # CuPy may refuse the min or max of an array with no elements
+        return reduce(x, axis=-1, keepdims=True)
     parts = [reduce(xp.reshape(x[..., : whole * size], (*x.shape[:-1], whole, size)), axis=-1)]
     if length % size:
         parts.append(reduce(x[..., whole * size :], axis=-1, keepdims=True))

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from attnmask._arrays import HOST, Array, Target, compiling, library_of
+from attnmask._arrays import HOST, Array, Target, capturing, compiling, library_of
 from attnmask._formula.code import Code
 from attnmask._formula.formula import Formula
 from attnmask._formula.terms import BATCHED_NDIM, Step
@@ -73,6 +73,11 @@ class Vectors:
                     f"from {target.library}; build the mask from {target.library} arrays or lists"
                 )
             if library != target.library and not compiling():
+                if capturing(target):  # a replay would copy from memory that has been freed
+                    raise RuntimeError(
+                        "the mask holds lists or host arrays, whose upload cannot be captured in a "
+                        "CUDA graph; build it from arrays that are on the GPU already"
+                    )
                 value = np.array(value)  # some libraries cannot wrap read-only memory
             if library != "jax":
                 value = self.xp.asarray(value, device=target.device)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from attnmask._arrays import Array, library_of, namespace_named, target_of
+from attnmask._arrays import Array, entered, library_of, namespace_named, target_of
 from attnmask._backends import backend_for, blocks, portable
 from attnmask._layout.grid import Grid
 from attnmask._masks.mask import Mask, unpack
@@ -25,6 +25,13 @@ def attention(
     no visible key gives zeros. With `return_lse` the result is `(output, lse)`, where the natural
     log-sum-exp is `(..., heads, tokens)`, at least float32, and -inf on an empty row.
     """
+    if library_of(q) == "cupy":
+        with entered(target_of(q)):
+            return _attention(q, k, v, mask, scale, return_lse)
+    return _attention(q, k, v, mask, scale, return_lse)
+
+
+def _attention(q: Any, k: Any, v: Any, mask: Mask, scale: float | None, return_lse: bool) -> Any:
     parts = unpack(mask)
     (q, library), (k, _), (v, _) = floats("q", q), floats("k", k), floats("v", v)
     same_place("k", k, "q", q)
@@ -109,7 +116,12 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Ar
                 f"each output must have shape {tuple(first.shape)} and each lse "
                 f"{tuple(first.shape[:-1])}, got {tuple(output.shape)} and {tuple(lse.shape)}"
             )
-    xp = target_of(first).xp
+    target = target_of(first)
+    with entered(target):
+        return _merge(target.xp, outputs, lses)
+
+
+def _merge(xp: Any, outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
     weights, total, lse = blocks.exponentials(xp, blocks.widened(xp, xp.stack(lses, axis=-1)))
     weights = weights / total
     terms = (
@@ -117,7 +129,7 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Ar
         for i, (output, part) in enumerate(zip(outputs, lses, strict=True))
     )
     merged = sum(terms, next(terms))
-    return xp.astype(merged, first.dtype, copy=False), lse
+    return xp.astype(merged, outputs[0].dtype, copy=False), lse
 
 
 def _parts(name: str, parts: Any) -> list[Array]:

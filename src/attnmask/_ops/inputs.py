@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import Array, default_dtype, kind_of, library_of, target_of
+from attnmask._arrays import Array, default_dtype, entered, kind_of, library_of, target_of
 from attnmask._layout.grid import Grid
 
 
@@ -34,7 +34,8 @@ def floats(name: str, x: Any) -> tuple[Array, str]:
             f"{name} must hold real numbers, got {x.dtype}; cast it to a floating dtype"
             + (", or if it is a mask, pass it to from_dense" if kind == "bool" else "")
         )
-    return target.xp.astype(x, default_dtype(target, "real floating")), library
+    with entered(target):
+        return target.xp.astype(x, default_dtype(target, "real floating")), library
 
 
 def same_place(name: str, x: Any, other: str, reference: Array) -> None:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from attnmask._arrays import Array, choose_target, namespace_named
+from attnmask._arrays import Array, choose_target, entered, namespace_named, target_of
 from attnmask._backends import backend_for, portable
 from attnmask._backends.arguments import fill_for
 from attnmask._formula.formula import Formula, Leaves
@@ -117,5 +117,6 @@ def masked_softmax(scores: Any, mask: Mask, *, out: Array = None) -> Array:
     """
     scores, _, backend, grid = _prepare(scores, *unpack(mask), out)
     if 0 in scores.shape:
-        return portable.deliver(scores * 0, out)
+        with entered(target_of(scores)):
+            return portable.deliver(scores * 0, out)
     return backend.softmax(scores, grid, out)

@@ -1,4 +1,4 @@
-"""torch: chooses between the CPU engine, a graph operator and the portable expressions.
+"""torch: chooses the CPU engine, the GPU paths, a graph operator or the portable expressions.
 
 Shortcuts run only on plain tensors. Whatever is traced, transformed or subclassed gets ordinary
 torch operations, which every such system understands.
@@ -9,7 +9,7 @@ import torch
 from attnmask._arrays import Array, Target, is_plain_tensor
 from attnmask._backends import portable
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
-from attnmask._backends.on_torch import autograd, cpu, cpu_attention, graph
+from attnmask._backends.on_torch import autograd, cpu, cpu_attention, gpu, graph
 from attnmask._layout.grid import Grid
 
 
@@ -18,15 +18,11 @@ def _on_cpu(x: Array, grid: Grid) -> bool:
     return bool(is_plain_tensor(x) and x.is_cpu and (grid.diagonals or cpu.can_read(grid)))
 
 
-def _tracked(*tensors: Array) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
 def build(grid: Grid, target: Target) -> Array:
     if grid.static:
         sample = torch.empty(0, dtype=torch.bool, device=target.device)
         if _on_cpu(sample, grid):
-            return cpu.build(grid, sample)
+            return cpu.build(grid)
     return portable.build(grid, target)
 
 
@@ -53,33 +49,28 @@ def _memory(x: Array) -> Memory:
 
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     if not _on_cpu(scores, grid):
-        return portable.apply(scores, grid, fill, out)
+        return (portable.apply if scores.is_cpu else gpu.apply)(scores, grid, fill, out)
     if (out is None or out is scores) and (
         done := cpu.apply_small(scores, grid, fill, out)
     ) is not None:
         return done
-    if not _tracked(scores, out):
-        return cpu.apply(scores, grid, fill, out)
-    result = autograd.Apply.apply(scores, cpu, grid, fill, out is scores)
-    return result if out is scores else portable.deliver(result, out)
+    return autograd.apply(cpu, scores, grid, fill, out)
 
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
     if not _on_cpu(scores, grid):
-        return portable.softmax(scores, grid, out)
-    if not _tracked(scores, out):
-        return cpu.softmax(scores, grid, out)
-    return portable.deliver(autograd.Softmax.apply(scores, cpu, grid), out)
+        return (portable.softmax if scores.is_cpu else gpu.softmax)(scores, grid, out)
+    return autograd.softmax(cpu, scores, grid, out)
 
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
     if _on_cpu(q, grid) and is_plain_tensor(k) and is_plain_tensor(v):
-        if not _tracked(q, k, v):
+        if not autograd.tracked(q, k, v):
             return cpu_attention.forward(q, k, v, grid, scale)
         return autograd.Attention.apply(q, k, v, cpu_attention, grid, scale)  # type: ignore[no-any-return]
-    if q.is_cpu and graph.can_serve(grid):
+    if not q.is_cpu:
+        return gpu.attention(q, k, v, grid, scale)
+    if graph.can_serve(grid):
         return graph.attention(q, k, v, grid, scale)
-    if q.is_meta:
-        return portable.attention(q, k, v, grid, scale)
-    with torch.autocast(q.device.type, enabled=False):
+    with torch.autocast("cpu", enabled=False):
         return portable.attention(q, k, v, grid, scale)

@@ -10,6 +10,24 @@ from attnmask._backends import portable
 from attnmask._layout.grid import Grid
 
 
+def tracked(*tensors: Array) -> bool:
+    """Whether autograd follows any of the tensors."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def apply(engine: Any, scores: Array, grid: Grid, fill: float, out: Array) -> Array:
+    if not tracked(scores, out):
+        return engine.apply(scores, grid, fill, out)
+    result = Apply.apply(scores, engine, grid, fill, out is scores)
+    return result if out is scores else portable.deliver(result, out)
+
+
+def softmax(engine: Any, scores: Array, grid: Grid, out: Array) -> Array:
+    if not tracked(scores, out):
+        return engine.softmax(scores, grid, out)
+    return portable.deliver(Softmax.apply(scores, engine, grid), out)
+
+
 def _zero_hidden(x: Array, engine: Any, grid: Grid) -> Array:
     if is_plain_tensor(x):
         return Apply.apply(x, engine, grid, 0.0, False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnmask._arrays import Array, library_of, wide_dtype
-from attnmask._backends.on_torch import cpu_attention
+from attnmask._backends.on_torch import banded, cpu_attention
 from attnmask._formula.formula import Atom, Formula
 from attnmask._formula.leaves import thaw
 from attnmask._layout.grid import Grid, GuardedGrid
@@ -47,11 +47,15 @@ def _grid(q: Tensor, k: Tensor, tensors: list[Tensor], ints: list[int], mask: st
     return GuardedGrid(_from_text(text), leaves, q.shape[2], k.shape[2])
 
 
+def _engine(q: Tensor) -> Any:
+    return cpu_attention if q.is_cpu else banded
+
+
 @torch.library.custom_op("attnmask::attention", mutates_args=())
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], ints: list[int], mask: str, scale: float
 ) -> tuple[Tensor, Tensor]:
-    output, lse = cpu_attention.forward(q, k, v, _grid(q, k, tensors, ints, mask), scale)
+    output, lse = _engine(q).forward(q, k, v, _grid(q, k, tensors, ints, mask), scale)
     return output.contiguous(), lse.contiguous()
 
 
@@ -63,12 +67,16 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("attnmask::attention_backward", mutates_args=())
 def _backward(
-    saved: list[Tensor], tensors: list[Tensor], ints: list[int], mask: str, scale: float
+    saved: list[Tensor],
+    d_output: Tensor | None,
+    d_lse: Tensor | None,
+    tensors: list[Tensor],
+    ints: list[int],
+    mask: str,
+    scale: float,
 ) -> list[Tensor]:
-    q, k, v, output, lse, d_output, d_lse = saved
-    grid = _grid(q, k, tensors, ints, mask)
-    used = d_lse if d_lse.any() else None  # a graph passes zeros for an unused result
-    grads = cpu_attention.backward(q, k, v, output, lse, d_output, used, grid, scale)
+    q, k = saved[:2]
+    grads = _engine(q).backward(*saved, d_output, d_lse, _grid(q, k, tensors, ints, mask), scale)
     return [grad.contiguous() for grad in grads]
 
 
@@ -79,12 +87,13 @@ def _(saved: list[Tensor], *_: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], *output, *inputs[3])
+    ctx.set_materialize_grads(False)  # an unused lse then costs nothing on the way back
     ctx.rest = inputs[4:]
 
 
 def _differentiate(ctx: Any, d_output: Tensor, d_lse: Tensor) -> tuple[Any, ...]:
     saved, tensors, ints = ctx.saved_tensors[:5], list(ctx.saved_tensors[5:]), ctx.rest[0]
-    grads = _backward([*saved, d_output, d_lse], tensors, *ctx.rest)
+    grads = _backward(list(saved), d_output, d_lse, tensors, *ctx.rest)
     return *grads, [None] * len(tensors), None if ints else [], None, None
 
 
