@@ -1,4 +1,4 @@
-"""Walking a plan over scores in host memory. NumPy and torch supply a `Brush` each."""
+"""Walking a plan over arrays in host memory, which NumPy and torch index alike."""
 
 import itertools
 import math
@@ -51,32 +51,21 @@ def cut(schedule: Sequence[Plan], lead: Sequence[int], budget: int | None) -> li
     return result
 
 
-class Brush:
-    """Writes one number into the hidden cells of blocks."""
-
-    def __init__(self, stencils: Stencils, fill: float) -> None:
-        self.stencils, self.fill = stencils, fill
-
-    def hidden(self, block: Block, columns: slice, ndim: int) -> np.ndarray:
-        """A block's stencil, broadcastable to its `ndim` axes."""
-        hidden = self.stencils.hidden(block.plan, block.band.rows, columns)
-        if len(hidden) == 1:
-            return hidden[0]  # type: ignore[no-any-return]
-        return hidden[(block.lead[0], *[None] * (ndim - 3))]
-
-    def blank(self, part: Array, block: Block, columns: slice) -> None:
-        """Fill the hidden cells of `part`, which holds a block's `columns`."""
-        np.copyto(part, self.fill, where=self.hidden(block, columns, part.ndim), casting="unsafe")
-
-    def blank_packed(self, packed: Array, block: Block) -> None:
-        """Fill the hidden cells of an array that holds a block's live keys side by side."""
-        for columns, place in block.band.mixed:
-            self.blank(packed[..., place], block, columns)
+def fit(stencil: Array, block: Block, ndim: int) -> Array:
+    """A `(batch or 1, ...)` stencil's part for a block, with its batch on the first of `ndim` axes."""
+    if len(stencil) == 1:
+        return stencil[0]
+    return stencil[(block.lead[0], *[None] * (ndim - stencil.ndim))]
 
 
-def paint(out: Array, scores: Array, blocks: Sequence[Block], brush: Brush) -> None:
-    """Write masked `scores` to `out`. In place, only hidden and mixed ranges are touched."""
-    fill = brush.fill
+def paint(
+    out: Array,
+    scores: Array,
+    blocks: Sequence[Block],
+    fill: float,
+    blank: Callable[[Array, Block, slice], None],
+) -> None:
+    """Write masked `scores` to `out`. `blank(part, block, columns)` fills a mixed range's cells."""
     for block in blocks:
         lead, _, (rows, live, dead, mixed, _) = block
         if scores is not out:
@@ -84,7 +73,7 @@ def paint(out: Array, scores: Array, blocks: Sequence[Block], brush: Brush) -> N
                 index = (*lead, rows, columns)
                 out[index] = scores[index]
         for columns, _ in mixed:
-            brush.blank(out[(*lead, rows, columns)], block, columns)
+            blank(out[(*lead, rows, columns)], block, columns)
         for columns in dead:
             out[(*lead, rows, columns)] = fill
 
@@ -98,26 +87,16 @@ def places(band: Band) -> Iterator[tuple[slice, slice]]:
         start = stop
 
 
-def transform_rows(
-    out: Array,
-    scores: Array,
-    blocks: Sequence[Block],
-    scratch: Callable[[tuple[int, ...]], Array],
-    transform: Callable[[Array, Block], None],
-) -> None:
-    """Run `transform` in place on a packed copy of each block's live cells; the rest become 0."""
+def live_rows(
+    out: Array, scores: Array, blocks: Sequence[Block]
+) -> Iterator[tuple[Block, Array, Array]]:
+    """Each block that has live keys, with its rows of `scores` and `out`. Dead ranges become 0."""
     for block in blocks:
-        band = block.band
-        index = (*block.lead, band.rows)
-        source, target = scores[index], out[index]
-        if band.live:
-            packed, spans = scratch((*source.shape[:-1], band.width)), list(places(band))
-            for columns, place in spans:
-                packed[..., place] = source[..., columns]
-            transform(packed, block)
-            for columns, place in spans:
-                target[..., columns] = packed[..., place]
-        for columns in band.dead:
+        index = (*block.lead, block.band.rows)
+        target = out[index]
+        if block.band.live:
+            yield block, scores[index], target
+        for columns in block.band.dead:
             target[..., columns] = 0
 
 

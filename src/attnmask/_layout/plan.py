@@ -58,15 +58,14 @@ def _band(rows: slice, runs: Iterable[tuple[int, int, int]], kv_len: int) -> Ban
     return Band(rows, tuple(live), tuple(dead), tuple(mixed), width)
 
 
-def _diagonal_bands(grid: Grid, low: int, high: int, height: int) -> Iterator[Band]:
+def diagonal_bands(q_len: int, kv_len: int, low: int, high: int, height: int) -> Iterator[Band]:
     """Bands of a causal mask or a window, whose edges follow from arithmetic."""
-    kv_len = grid.kv_len
-    for top in range(0, grid.q_len, height):
-        bottom = min(top + height, grid.q_len)
+    for top in range(0, q_len, height):
+        bottom = min(top + height, q_len)
         start, stop = max(top + low, 0), min(bottom + high, kv_len)
         left, right = min(bottom - 1 + low, stop), max(top + high + 1, start)
-        if start < right < stop:
-            right -= 1  # test a whole square, whose rows suit vector instructions
+        # Test whole squares, whose rows suit vector instructions.
+        left, right = left + (start < left < stop), right - (start < right < stop)
         left, right = max(left, start), min(right, stop)
         runs = [(start, left, MIXED), (left, right, VISIBLE), (right, stop, MIXED)]
         yield _band(slice(top, bottom), runs if left <= right else [(start, stop, MIXED)], kv_len)
@@ -131,7 +130,7 @@ def plans(grid: Grid, height: int, weight: int, *, by_row: bool = True) -> tuple
     if result is not None:
         return result
     if diagonals:
-        lists = [list(_diagonal_bands(grid, *diagonals, height))]
+        lists = [list(diagonal_bands(q_len, kv_len, *diagonals, height))]
     elif tiny:
         lists = [[_band(slice(0, q_len), [(0, kv_len, MIXED)], kv_len)]]
     else:

@@ -1,6 +1,7 @@
 """Stencils: the hidden cells of a plan's mixed ranges, as NumPy arrays for the CPU engines."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,6 +11,14 @@ from attnmask._layout.cells import cells_at
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import Plan
 from attnmask._layout.vectors import Vectors
+
+# Rows, columns, low, high: a rectangle in which row i sees the columns `i + low .. i + high`.
+Diagonals: TypeAlias = tuple[int, int, int, int]
+
+
+def clipped(rows: int, columns: int, low: int, high: int) -> Diagonals:
+    """The same rectangle with its bounds near it, so that equal ones compare equal."""
+    return (rows, columns, low if low > -rows else -rows, high if high < columns else columns)
 
 
 def diagonal_line(rows: int, columns: int, low: int, high: int) -> np.ndarray:
@@ -25,8 +34,8 @@ def from_line(line: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 
 def diagonal_stencil(rows: int, columns: int, low: int, high: int) -> np.ndarray:
-    """The hidden cells of a rectangle in which row i sees columns `i + low .. i + high`."""
-    key = (rows, columns, low if low > -rows else -rows, high if high < columns else columns)
+    """The hidden cells of a rectangle of `Diagonals`. Do not write to it."""
+    key = clipped(rows, columns, low, high)
     hidden: np.ndarray | None = CACHE.get(key)
     if hidden is None:
         hidden = from_line(~diagonal_line(*key), rows, columns).copy()
@@ -40,7 +49,6 @@ class Stencils:
     def __init__(self, grid: Grid, target: Target) -> None:
         self._grid, self._target = grid, target
         self._vectors: Vectors | None = None
-        self.batched = grid.batch is not None
 
     def key(self, plan: Plan, rows: slice, columns: slice) -> Any:
         """Equal for stencils that are equal, in any call; None where that cannot be known."""
@@ -48,7 +56,7 @@ class Stencils:
             return plan.token and (plan.token, rows.start, columns.start)
         (low, high), shift = self._grid.diagonals, rows.start - columns.start
         height, width = rows.stop - rows.start, columns.stop - columns.start
-        return (height, width, max(low + shift, -height), min(high + shift, width))
+        return clipped(height, width, low + shift, high + shift)
 
     def hidden(self, plan: Plan, rows: slice, columns: slice) -> np.ndarray:
         """True at hidden cells; broadcastable to `(batch, rows, columns)`. Do not write to it."""
@@ -60,6 +68,18 @@ class Stencils:
             hidden = ~self._visible(plan.row, rows, columns)
             CACHE.keep(key, hidden, hidden.nbytes)
         return hidden
+
+    def converted(
+        self, plan: Plan, rows: slice, columns: slice, convert: Callable[..., Any], *how: Any
+    ) -> Any:
+        """`convert(hidden, *how)`, cached like the stencil itself."""
+        key = self.key(plan, rows, columns)
+        key = key and (key, convert, *how)
+        result = CACHE.get(key)
+        if result is None:
+            result = convert(self.hidden(plan, rows, columns), *how)
+            CACHE.keep(key, result, result.nbytes)
+        return result
 
     def _visible(self, row: int | None, rows: slice, columns: slice) -> np.ndarray:
         grid = self._grid

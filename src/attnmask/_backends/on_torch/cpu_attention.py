@@ -78,7 +78,7 @@ def _is_flag(grid: Grid) -> bool:
     """Whether `is_causal=True` says it all."""
     diagonals = grid.diagonals
     return bool(diagonals and diagonals[0] <= -grid.q_len and not diagonals[1]) and (
-        grid.kv_len >= _NARROW and grid.q_len <= 1024
+        grid.kv_len >= _NARROW and not 192 < grid.q_len < 2048  # there, bands skip more
     )
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_CELLS_PER_THREAD = 1 << 20
+_CELLS_PER_THREAD = 1 << 21
 _MOST = 8  # beyond this, memory and the GIL are the limit
 _LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 

@@ -1,0 +1,109 @@
+"""Building masks and applying them to NumPy scores."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from attnmask._arrays import HOST, Array, Target
+from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
+from attnmask._backends.on_numpy.threads import share, thread_count
+from attnmask._backends.walk import Block, cut, draw, fit, paint
+from attnmask._layout.grid import Grid
+from attnmask._layout.plan import plans
+from attnmask._layout.stencil import Stencils, clipped, diagonal_stencil
+from attnmask._layout.strokes import COPY, FILL, strokes
+
+_SMALL = 1 << 16  # cells that one masked copy covers sooner than a plan does
+_TASK = 1 << 21  # cells in one step of a thread: fewer, and the threads queue for the GIL
+
+
+def build(grid: Grid, target: Target) -> Array:
+    size = (grid.q_len, grid.kv_len)
+    if grid.diagonals is not None and 0 < size[0] * size[1] <= _SMALL:
+        return ~diagonal_stencil(*size, *grid.diagonals)
+    out = np.empty(size if grid.batch is None else (grid.batch, 1, *size), dtype=bool)
+    draw(out, grid, target)
+    return out
+
+
+def check_out(scores: Array, out: Array) -> None:
+    flags = out.flags
+    if not flags.c_contiguous:
+        check_distinct_cells(out.shape, out.strides)
+    if not flags.writeable:
+        raise ValueError("out is read-only; leave out= out to get a new array")
+    if out is not scores and np.may_share_memory(scores, out):
+        check_overlap(
+            *[Memory(x.ctypes.data, x.shape, x.strides, x.itemsize) for x in (scores, out)]
+        )
+
+
+def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
+    diagonals, q_len, kv_len = grid.diagonals, grid.q_len, grid.kv_len
+    if diagonals is not None and (q_len == 1 or 0 < scores.size <= _SMALL):
+        if out is None:
+            out = scores.copy()
+        elif out is not scores:
+            out[...] = scores
+        low, high = diagonals
+        if q_len > 1:
+            np.copyto(out, fill, "unsafe", diagonal_stencil(q_len, kv_len, low, high))
+            return out
+        if low > 0:
+            out[..., :low] = fill
+        if high + 1 < kv_len:
+            out[..., high + 1 if high >= 0 else 0 :] = fill
+        return out
+    if out is None:
+        transposed = not scores.flags.c_contiguous and scores.mT.flags.c_contiguous
+        out = np.empty_like(scores, order="K" if transposed else "C")
+    if not scores.size:
+        return out
+    if diagonals is not None and scores.flags.c_contiguous and out.flags.c_contiguous:
+        _apply_strokes(out, scores, *diagonals, fill)
+    elif diagonals is not None and scores.mT.flags.c_contiguous and out.mT.flags.c_contiguous:
+        mirrored = out.mT
+        source = mirrored if scores is out else scores.mT
+        _apply_strokes(mirrored, source, -diagonals[1], -diagonals[0], fill)
+    else:
+        _apply_blocks(out, scores, grid, fill)
+    return out
+
+
+def _apply_blocks(out: Array, scores: Array, grid: Grid, fill: float) -> None:
+    lead, threads, stencils = scores.shape[:-2], thread_count(scores.size), Stencils(grid, HOST)
+
+    def blank(part: Array, block: Block, columns: slice) -> None:
+        hidden = stencils.hidden(block.plan, block.band.rows, columns)
+        np.copyto(part, fill, "unsafe", fit(hidden, block, part.ndim))
+
+    count = math.prod(lead)
+    blocks = cut(plans(grid, 128 if count < 4 else 64, count), lead, _TASK // 2)
+    share(lambda some: paint(out, scores, some, fill, blank), blocks, threads)
+
+
+def _apply_strokes(out: Array, scores: Array, low: int, high: int, fill: float) -> None:
+    (q_len, kv_len), dtype, size = out.shape[-2:], out.dtype, out.itemsize
+    cells, copy = q_len * kv_len, scores is not out
+    count = out.size // cells
+    line = np.full(kv_len, fill, dtype)  # copying a row is quicker than filling with a number
+    matrices, rows = max(_TASK // cells, 1), max(_TASK // kv_len // 256, 1) * 256
+    heights = (128, 32) if count < 4 else (128, 32, 16) if q_len > 64 else ()
+
+    def work(tasks: Sequence[tuple[int, int]]) -> None:
+        for first, top in tasks:
+            area = clipped(min(rows, q_len - top), kv_len, low + top, high + top)
+            start, taken = first * cells + top * kv_len, min(matrices, count - first)
+            for action, offset, shape, steps, stencil in strokes(area, heights, copy):
+                where = ((start + offset) * size, (cells * size, *[step * size for step in steps]))
+                part = np.ndarray((taken, *shape), dtype, out, *where)
+                if action == COPY:
+                    part[...] = np.ndarray(part.shape, dtype, scores, *where)
+                elif action == FILL:
+                    part[...] = line[: shape[-1]]
+                elif stencil:
+                    np.copyto(part, line[0], where=diagonal_stencil(*stencil))
+
+    tasks = [(i, top) for i in range(0, count, matrices) for top in range(0, q_len, rows)]
+    share(work, tasks, thread_count(out.size))
