@@ -41,6 +41,8 @@ def library_of(x: object) -> str:
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(x, jax.Array):
         return "jax"
+    if x is None or isinstance(x, (int, list, tuple)):
+        return ""
     root = type(x).__module__.partition(".")[0]
     if root in ("cupy", "dask") or hasattr(x, "__array_namespace__"):
         return root
