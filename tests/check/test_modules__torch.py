@@ -88,7 +88,7 @@ class Recurrent(nn.Module):
         self.rnn = nn.LSTM(WIDTH, WIDTH, **options)
 
     def forward(self, x):
-        return self.rnn(x)[0][..., :WIDTH]
+        return self.rnn(x)[0][..., -WIDTH:]
 
 
 def stack(middle):

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 from array_api_compat import array_namespace, device
+from backends import to_numpy
 
 import attnmask as am
-from backends import to_numpy
 
 T, WIDTH, VOCAB = 20, 8, 50
 CAUSAL = np.tri(T, dtype=bool)
@@ -184,6 +184,22 @@ def test_rounding_of_an_fft_is_no_leak_and_hides_none(xp):
     assert am.check_causal(lambda x: fft_convolution(x) + mixer(weights)(x), x).leaks == [(4, 5)]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_large_values_that_drown_even_float64_are_no_leak(xp, dtype):
+    def gated(x):
+        return array_namespace(x).tanh(fft_convolution(fft_convolution(fft_convolution(x) * x) * x))
+
+    assert am.check_causal(gated, xp.asarray(normal(2, T, WIDTH) / 4, dtype)).ok
+
+
+def test_a_private_coin_is_not_accused(xp):
+    x = xp.asarray(normal(1, 8, 2))
+    for seed in range(25):
+        coin = np.random.default_rng(seed)
+        report = am.check_causal(lambda x, coin=coin: x * int(coin.integers(1, 3)), x)
+        assert report.verdict == "inconclusive"
+
+
 @pytest.mark.only("numpy", "jax")
 def test_an_fft_that_cannot_be_widened_is_not_accused(xp):
     report = am.check_causal(on_ids(xp, fft_convolution), xp.asarray(np.arange(T)[None]))
@@ -220,7 +236,7 @@ def numpy_experts(seed, dtype, leak=0.0, layers=2, width=32, experts=8):
 def test_experts_in_numpy(seed, dtype):
     ids = np.random.default_rng(seed).integers(VOCAB, size=(1 + seed % 2, T))
     assert am.check_causal(numpy_experts(seed, dtype), ids).ok
-    assert am.check_causal(numpy_experts(seed, dtype, leak=1e-3), ids).leaks == [(3, 9)]
+    assert am.check_causal(numpy_experts(seed, dtype, leak=1e-4), ids).leaks == [(3, 9)]
 
 
 documents = np.repeat([0, 1, 2], [5, 8, 7])
@@ -242,7 +258,7 @@ def test_a_window_reaches_further_with_depth(check):
     model, mask = attention(WINDOW, layers=3), am.sliding_window(3)
     report = check(model, mask, layers=3)
     assert report.ok and (report.expected == CAUSAL & ~np.tri(T, k=-7, dtype=bool)).all()
-    report = check(model, mask, layers=2)
+    report = check(mixer(np.linalg.matrix_power(WINDOW, 3)), mask, layers=2)
     assert "further back" in report.cause
     assert {query - key for query, key in report.leaks} <= {5, 6}
     with pytest.raises(ValueError, match="layers is required"):

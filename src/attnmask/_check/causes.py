@@ -42,9 +42,7 @@ AHEAD = (
     "a centred convolution half its kernel."
 )
 CHUNKS = "tokens see each other inside chunks{}. Mask within each chunk as well as between chunks."
-SINGLE = (
-    "a single pair leaks, and its neighbours do not. Look for a wrong cell or index in the mask."
-)
+SINGLE = "a single pair leaks, and its neighbours do not. Look for a wrong cell or index."
 IRREGULAR = (
     "the leak follows no fixed pattern, so it may depend on the values. Look for routing, top-k, "
     "sorting or scaling over the whole sequence."
@@ -91,7 +89,8 @@ def _same_document(reach: Reach, row: int, key: int) -> Flags:
     """The queries that share a reachable token with `key`; all, where layers reach ever further."""
     queries = np.zeros_like(reach.judged)
     queries[row, key] = True
-    return ~reach.blind_to(~reach.hidden_from(queries))[row] | (not reach.closed)
+    strangers = reach.blind_to(~reach.hidden_from(queries))[row]
+    return np.asarray(~strangers | (not reach.closed))
 
 
 def _local(ahead: dict[int, Flags], allowed: dict[int, Flags], length: int) -> str:

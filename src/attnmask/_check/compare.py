@@ -83,8 +83,8 @@ def unreadable(out: Array) -> Flags:
     return np.asarray(np.isnan(high) | (np.isinf(high) & (high == low)))
 
 
-def direction(a: Array, b: Array, row: int, query: int) -> NDArray[np.int_]:
-    """For each feature of one token: 1 if it rose from `a` to `b`, -1 if it fell, else 0."""
+def direction(a: Array, b: Array, row: int) -> NDArray[np.int8]:
+    """For each cell of one row: 1 if it rose from `a` to `b`, -1 if it fell, else 0."""
     with exactly(a):
-        before, after = (to_host(widened(out[row, query, :])).real for out in (a, b))
-    return np.asarray((after > before).astype(int) - (after < before))
+        before, after = (to_host(widened(out[row, ...])).real for out in (a, b))
+    return np.asarray((after > before).astype(np.int8) - (after < before))

@@ -6,14 +6,13 @@ in float64 rounding shrinks a billion times and a leak stays.
 """
 
 import contextlib
-import itertools
 from dataclasses import replace
 
 import numpy as np
 
 from attnmask._check.compare import epsilon
-from attnmask._check.faint import Faint, classify
-from attnmask._check.meter import Meter, Sample
+from attnmask._check.meter import Meter
+from attnmask._check.signatures import Faint, classify, is_confined, is_steady
 from attnmask._check.subject import Subject
 from attnmask._check.trial import Inconclusive, Trial
 from attnmask._check.values import Source
@@ -21,7 +20,6 @@ from attnmask._check.values import Source
 FLOAT64_NOISE = 1e-12
 FLOAT32_NOISE = 2.0**-17
 SHRINKAGE = 1e-7  # rounding shrinks by more than this in float64
-GROSS = 0.02
 
 
 class Judge:
@@ -51,10 +49,17 @@ class Judge:
         if 0 < spacing < FLOAT64_NOISE and peak <= FLOAT64_NOISE * growth:
             self._tolerate(trial, self.native, FLOAT64_NOISE)
             return None
+        if not self._survives(trial, self.native):
+            return None
         if spacing and peak <= noise * growth:
             return self._by_direction(trial, noise)
         # Rounding that comes along with a leak must not be listed as more of it.
         return replace(self.native, tolerance=min(FLOAT32_NOISE, peak / growth / 100))
+
+    def insist(self, trial: Trial, meter: Meter) -> None:
+        """Repeat a trial until a coin that the model tosses would have shown."""
+        self.warmed_up = True
+        self._repeats(trial, meter, times=0)
 
     def _widens(self, trial: Trial, spacing: float) -> bool:
         """Whether the trial runs in float64, and that is wider than what it ran in."""
@@ -69,7 +74,8 @@ class Judge:
     def _by_precision(self, trial: Trial, native_peak: float) -> Meter | None:
         peak = float(trial.size(self.wide).max())
         if peak > SHRINKAGE * native_peak:
-            return self.wide if self._repeats(trial, self.wide, times=1) else None
+            holds = self._repeats(trial, self.wide, times=1) and self._survives(trial, self.wide)
+            return self.wide if holds else None
         if self.meter is self.wide:
             self._tolerate(trial, self.wide, 4 * peak)
         elif self._needs_native_path(trial):
@@ -84,15 +90,7 @@ class Judge:
             return False
         if self.subject.uses_torch and not trial.size(Meter(self.subject, "control")).any():
             return True  # it lives in a fused path, which any instrument turns off
-        # Positions compared in half precision collide. That moves a few queries far with every
-        # draw, while rounding moves many a little, or flips a route now and then.
-        is_local = np.count_nonzero(size) <= np.count_nonzero(trial.watched) / 4
-        if self.wide.skipped_dropout or size.max() < GROSS or not is_local:
-            return False
-        values, changed = trial.base.values, trial.changed
-        draws = (Sample(self.source.redraw(values, changed, trial.style)) for _ in range(6))
-        moves = (self.native.change(a, b, size > 0) for a, b in itertools.pairwise(draws))
-        return all(move.size.max() > GROSS / 4 for move in moves)
+        return not self.wide.skipped_dropout and is_confined(trial, self.native, self.source)
 
     def _by_direction(self, trial: Trial, noise: float) -> Meter | None:
         kind = classify(trial, self.native, self.source)
@@ -104,6 +102,8 @@ class Judge:
                 f"outputs moved by less than {noise:.1g} of their size, too little to tell a leak "
                 "from rounding (an FFT does this). Check the model in float64."
             )
+        else:
+            noise = min(noise, 16 * float(trial.size(self.native).max()))
         self._tolerate(trial, self.native, noise)
         return None
 
@@ -123,6 +123,13 @@ class Judge:
             trial.base.outputs.clear()
             return False
         return True
+
+    def _survives(self, trial: Trial, meter: Meter) -> bool:
+        """False, and those values are retired, if large ones merely drowned the arithmetic."""
+        if trial.style.gain == 1 or is_steady(trial, meter, self.source):
+            return True
+        self.source.retire(trial.style)
+        return False
 
     def _tolerate(self, trial: Trial, meter: Meter, level: float) -> None:
         """Keep this rounding from coming up again: by a tolerance, or else by smaller values."""

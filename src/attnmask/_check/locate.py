@@ -72,7 +72,7 @@ def _read(tensor: Any, shape: tuple[int, int], axis: int, watched: Any, row: int
         for number in axes:
             view = view.index_select(number, index)
         view = view.movedim(axes[0], 0).reshape(len(index), -1).abs().cpu().double()
-        readings.append(view.nan_to_num(0, 0, 0).sum(1).numpy())
+        readings.append(view.where(view < 1e30, 0).sum(1).numpy())  # without masks' fills
     return readings
 
 

@@ -124,9 +124,9 @@ def coverage(reach: Reach, probes: Sequence[Probe]) -> float:
     tested = total = 0
     for row in range(batch):
         forbidden = ~reach.grid(row, queries) & reach.judged[row, queries, None]
-        total += np.count_nonzero(forbidden)
-        tested += np.count_nonzero(forbidden & covered(probes, row, queries, length))
+        total += int(forbidden.sum())
+        tested += int((forbidden & covered(probes, row, queries, length)).sum())
     if not total:
         pairs = sum((np.outer(p.watched.any(1), p.changed.all(1)) for p in probes), start=0)
-        tested, total = np.count_nonzero(pairs), reach.judged.any(1).sum() * (batch - 1)
+        tested, total = int(np.count_nonzero(pairs)), reach.judged.any(1).sum() * (batch - 1)
     return float(tested / max(total, 1))

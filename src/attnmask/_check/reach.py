@@ -1,7 +1,7 @@
 """Which keys each query may depend on once a mask has been applied in several layers."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,19 +78,26 @@ def _runs(grid: Flags) -> Ints:
     return np.stack([query[::2], edge[::2], edge[1::2]])
 
 
-def _compose(first: Flags, second: Flags) -> Any:
-    return first.astype(np.float32) @ second.astype(np.float32) > 0
+def _compose(first: Flags, second: Flags) -> Flags:
+    """The boolean matrix product, on packed bits. A row that extends the last one reuses it."""
+    rows = np.packbits(second, axis=1)
+    out = np.zeros_like(rows)
+    for query, keys in enumerate(first):
+        if query and not (first[query - 1] > keys).any():
+            out[query], keys = out[query - 1], keys > first[query - 1]
+        out[query] |= np.bitwise_or.reduce(rows[keys], axis=0)
+    return np.unpackbits(out, axis=1, count=len(second)).view(bool)
 
 
 def _spread(visible: Flags, judged: Flags, layers: int | None) -> tuple[Flags, bool]:
     """What `layers` layers reach, and whether that is all that any number of them reaches."""
     step = visible | np.eye(len(visible), dtype=bool)  # a residual stream carries the own token
     doubled = _compose(step, step)
-    further = np.argwhere(doubled & ~step & judged[:, None])
-    if not len(further):
+    further = (doubled > step) & judged[:, None]
+    if not further.any():
         return step, True
     if layers is None:
-        query, key = further[0]
+        query, key = divmod(int(further.argmax()), len(step))
         raise ValueError(
             f"layers is required for this mask: it hides key {key} from query {query}, but two "
             "stacked layers carry that key there legitimately. Pass layers=, the number of "

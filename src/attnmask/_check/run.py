@@ -15,7 +15,7 @@ from attnmask._check.reach import Reach
 from attnmask._check.report import Report, Verdict
 from attnmask._check.search import Search
 from attnmask._check.subject import Subject
-from attnmask._check.survey import Column, pinned, survey
+from attnmask._check.survey import Column, could_be_chance, pinned, survey
 from attnmask._check.trial import Inconclusive
 from attnmask._check.values import Source
 
@@ -33,6 +33,8 @@ def run(subject: Subject, reach: Reach) -> Report:
             return _report("ok", search, search.columns)
         trial, meter = pinned(*sighting, source)
         columns = survey(trial, meter, source, reach, options.exhaustive)
+        if could_be_chance(columns):
+            search.judge.insist(trial, meter)
         cause = likely_cause(columns, reach, trial.style.gain)
         return _report("leak", search, columns, cause, first_leaking_module(trial, meter, reach))
     except Inconclusive as reason:

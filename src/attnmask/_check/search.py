@@ -31,7 +31,8 @@ class Search:
             row, query = np.argwhere(blind)[0]
             self.doubt = (
                 f"the output is NaN or infinite at {blind.sum()} of {blind.size} positions, first "
-                f"at query {query} of row {row}, so a change there cannot be seen."
+                f"at query {query} of row {row}, so a change there cannot be seen. A query "
+                "with no visible key, as under an inverted mask, does this."
             )
         if not probes or not (self.reach.judged & ~blind).any():
             raise Inconclusive(self.doubt or "the mask hides nothing from an input of this shape.")

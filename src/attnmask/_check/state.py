@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -33,16 +34,19 @@ def _inside(value: Any) -> Iterator[Any]:
         yield from map(value.__globals__.get, value.__code__.co_names)
         yield from (value.__defaults__, value.__kwdefaults__)
     elif isinstance(value, list | tuple):
-        yield from value[:SEARCH_WIDTH]
+        yield from itertools.islice(value, SEARCH_WIDTH)  # a Mask is a tuple without slices
     elif isinstance(value, dict):
         yield from list(value.values())[:SEARCH_WIDTH]
     elif not inspect.ismodule(value) and not inspect.isclass(value):
         yield from getattr(value, "__dict__", {}).values()
+        if callable(value) and inspect.isfunction(type(value).__call__):
+            yield type(value).__call__
 
 
-def find_modules(model: Any) -> tuple[list[Any], list[Any]]:
-    """The outermost torch modules and Flax NNX modules that `model` is, wraps or refers to."""
-    torch_modules, nnx_modules, seen, level = [], [], {}, [model]
+def find_modules(*starts: Any) -> tuple[list[Any], list[Any]]:
+    """The outermost torch modules and Flax NNX modules that `starts` are, wrap or refer to."""
+    torch_modules, nnx_modules, level = [], [], list(starts)
+    seen: dict[int, Any] = {}
     for _ in range(SEARCH_DEPTH + 1):
         fresh = {id(value): value for value in level if id(value) not in seen}
         seen |= fresh
@@ -111,7 +115,7 @@ def _nnx_variables(module: Any) -> Restore:
 
 def _torch_state(root: Any) -> Iterator[Restore]:
     torch = sys.modules["torch"]
-    tensors = {}
+    tensors: dict[int, Any] = {}
     for module in root.modules():
         yield _container(vars(module))
         for value in vars(module).values():

@@ -28,7 +28,7 @@ class Subject:
         host = np.moveaxis(to_host(widened(x)), *self._axes)
         self._sizes = host.shape[: len(axes)]
         self.x: Values = np.array(host if options.batched else host[None], order="C")
-        self.modules, nnx_modules = state.find_modules(model)
+        self.modules, nnx_modules = state.find_modules(model, options.args, options.kwargs)
         self.input_name, self.kwargs = keywords(model, x, options)
         self.uses_torch = bool(self.modules) or self.target.library == "torch"
         self._rewind = state.random_state()

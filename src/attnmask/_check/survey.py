@@ -34,6 +34,22 @@ class Column:
         return self.forbidden & (self.size > 0)
 
 
+def could_be_chance(columns: list[Column]) -> bool:
+    """Whether other keys did nothing, or the very same, to the queries that the first one moved.
+
+    Noise with few outcomes, such as a layer that is dropped at random, looks like that.
+    """
+    first = columns[0]
+    if not (first.leaked.sum(1) > first.forbidden.sum(1) / 2).any():
+        return False  # such noise moves whole rows
+    for column in columns[1:]:
+        common = first.leaked & column.forbidden
+        sizes = column.size[common]
+        if common.any() and (not sizes.any() or (sizes == first.size[common]).all()):
+            return True
+    return len(columns) == 1
+
+
 def pinned(trial: Trial, meter: Meter, source: Source) -> tuple[Trial, Meter]:
     """The leak of `trial` for a single key, with ordinary values if those show it."""
     if trial.style.gain > 1:

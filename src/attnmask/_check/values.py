@@ -52,6 +52,12 @@ class Source:
         values[changed] = style.draw(base[changed], begins[changed])
         return np.where(self.fixed, self.x, values) if self.fixed.any() else values
 
+    def nudge(self, values: Values, changed: Flags) -> Values:
+        """A copy with the `changed` floats shrunk by up to a few steps of bfloat16."""
+        values = values.copy()
+        values[changed] *= self.rng.uniform(0.98, 1, values[changed].shape)
+        return values
+
     def scene(self) -> Values:
         """Another input like the caller's."""
         changed = np.ones(self.x.shape[:2], bool)

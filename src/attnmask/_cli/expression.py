@@ -53,7 +53,7 @@ def _pattern(name: str) -> Any:
 
 
 def _call(function: Any, call: ast.Call) -> Mask:
-    keywords = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
+    keywords = {keyword.arg or "**": _literal(keyword.value) for keyword in call.keywords}
     mask: Mask = function(*map(_literal, call.args), **keywords)
     return mask
 

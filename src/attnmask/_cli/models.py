@@ -56,6 +56,7 @@ def _from_transformers(name: str) -> Any:
 
 def _random_input(model: Any, torch_modules: list[Any], library: str, given: Namespace) -> Array:
     rng, shape = np.random.default_rng(given.seed), (given.batch, given.length)
+    x: Array
     if given.width:
         x = rng.standard_normal((*shape, given.width), np.float32)
     else:
