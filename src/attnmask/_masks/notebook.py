@@ -24,13 +24,14 @@ def html(mask: Mask) -> str:
     try:
         picture = _picture(mask)
     except Exception as error:
-        picture = f"<small>Not drawn: {_plain(str(error))}</small>"
-    return f"<div><code>{_plain(repr(mask))}</code><br>{picture}</div>"
+        picture = f"<small>Not drawn: {_code(str(error))}</small>"
+    return f"<div>{_code(repr(mask))}<br>{picture}</div>"
 
 
-def _plain(text: str) -> str:
+def _code(text: str) -> str:
+    """Text that neither the browser nor MathJax will interpret."""
     short = text if len(text) <= _CHARACTERS else text[:_CHARACTERS] + " ..."
-    return escape(short)
+    return f"<code>{escape(short)}</code>"
 
 
 def _picture(mask: Mask) -> str:

@@ -39,9 +39,17 @@ def index_within(name: str, index: Any, count: int) -> int:
 
 
 def panels(
-    figure: Any, count: int, shape: tuple[int, int], labelled: bool, title: Sequence[str]
+    figure: Any,
+    count: int,
+    shape: tuple[int, int],
+    labelled: bool,
+    title: Sequence[str],
+    aside: float = 0,
 ) -> tuple[Figure, list[Axes]]:
-    """`count` panels of `shape` cells below the lines of `title`, in `figure` or in a new one."""
+    """`count` panels of `shape` cells below the lines of `title`, in `figure` or in a new one.
+
+    A new one has `aside` more inches of width.
+    """
     if 0 in (count, *shape):
         raise ValueError(f"there is nothing to draw in {count} grids of {shape[0]} x {shape[1]}")
     columns = count if count <= 4 else math.ceil(math.sqrt(count * 4 / 3))
@@ -50,7 +58,7 @@ def panels(
     side = max(side, 0.13 * min(max(shape), _MOST_LABELS) * labelled)
     ratio = min(max(shape[0] / shape[1], 1 / 5), 5)
     margin = 1.2 + 0.6 * labelled
-    width = max(5.6, columns * side / max(ratio, 1) + margin)
+    width = max(5.6, columns * side / max(ratio, 1) + margin + aside)
     lines = [part for line in plain(title, 300) for part in textwrap.wrap(line, int(width * 11))]
     if figure is None:
         height = rows * (side * min(ratio, 1) + 0.25) + margin + 0.18 * len(lines)
@@ -78,6 +86,7 @@ def paint(panel: Axes, rgb: np.ndarray, steps: Steps, shape: tuple[int, int], la
     extent = (-0.5, right, bottom, -0.5)
     panel.imshow(rgb, extent=extent, origin="upper", aspect="auto", interpolation="nearest")
     panel.grid(False)
+    panel.spines[:].set(color="#999999", linewidth=0.5, zorder=-1)  # or it would cover the sinks
     for axis, length, names in zip((panel.yaxis, panel.xaxis), shape, labels, strict=True):
         if names is None:
             axis.set_major_locator(

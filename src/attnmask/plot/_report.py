@@ -15,7 +15,7 @@ _ENTRIES = 256
 _CLASSES = (
     (COLOURS[0], "hidden, no effect"),
     ("#ffffff", "hidden, not probed"),
-    ("#b5d7ec", "allowed"),
+    (COLOURS[1], "allowed"),
     (COLOURS[2], "allowed, has an effect"),
     ("#40004b", "leak from another row"),
     (LEAK, "leak"),
@@ -57,13 +57,12 @@ def _classes(report: Any) -> np.ndarray:
     classes[expected & (influence > 0)] = _USED
     # The report's pairs decide what leaked: a measured change may be mere rounding.
     for pair, (query_row, key_row) in zip(report.leaks, report.rows, strict=True):
-        if query_row == report.rows[0][0]:
-            classes[pair] = max(classes[pair], _LEAK if key_row == query_row else _ACROSS)
+        classes[pair] = _LEAK if key_row == query_row else _ACROSS
     return classes
 
 
 def _title(report: Any) -> list[str]:
-    lines = str(report).splitlines()[:1]
+    lines = [str(report).splitlines()[0].partition(" (")[0]]  # the verdict, without its cost
     if report.module is not None:
         lines.append(f"First leaking module: {report.module or 'the top-level forward'}")
     return lines

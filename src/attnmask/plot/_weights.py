@@ -59,10 +59,14 @@ def weights(
     array = array[:, None, ...] if batched and array.ndim == 3 else array
     array = array[(None,) * (4 - array.ndim) + (...,)]
     row, count = index_within("row", row, array.shape[0]), array.shape[1]
+    if not isinstance(heads, Iterable | None):
+        raise TypeError(
+            f"heads must be a list of indices, got {heads!r}; for one, pass [{heads!r}]"
+        )
     heads = range(count) if heads is None else [index_within("heads", h, count) for h in heads]
     labels = axis_labels(tokens, q_tokens, shape, row)
     title = repr(mask) + f", batch row {row}" * (array.shape[0] > 1)
-    result, axes = panels(figure, len(heads), shape, labels != (None, None), [title])
+    result, axes = panels(figure, len(heads), shape, labels != (None, None), [title], aside=0.8)
 
     visible = overview(grid, home_of(grid), [row], max(shape)).states[0] > 0
     steps = steps_for(shape, _ENTRIES)
