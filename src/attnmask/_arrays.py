@@ -73,14 +73,18 @@ HOST = Target("numpy", np, None)
 
 
 def target_of(x: Array) -> Target:
-    """The library and device of an array. Traced and sharded JAX arrays have no device."""
+    """The library and device of an array. A tracer has no device; a sharded array, a whole mesh."""
     library = library_of(x)
     if library == "numpy":
         return HOST
     if library == "jax":
         jax = sys.modules["jax"]
         device = None if isinstance(x, jax.core.Tracer) else x.device
-        return Target(library, jax.numpy, device if isinstance(device, jax.Device) else None)
+        if isinstance(device, jax.NamedSharding):
+            device = jax.NamedSharding(device.mesh, jax.P())
+        elif not isinstance(device, jax.Device):
+            device = None
+        return Target(library, jax.numpy, device)
     if library in ("torch", "cupy", "dask"):
         return Target(library, namespace_named(library), getattr(x, "device", None))
     return Target(library, x.__array_namespace__(), x.device)
@@ -207,6 +211,11 @@ def default_dtype(target: Target, kind: str) -> Any:
 def wide_dtype(xp: Any, dtype: Any) -> Any:
     """The dtype to accumulate in: float32 for half precision, else `dtype` itself."""
     return xp.float32 if getattr(dtype, "itemsize", 4) < 4 else dtype
+
+
+def running_sum(xp: Any, x: Array) -> Array:
+    """Cumulative sums along the last axis. array-api-compat's own warns under `torch.compile`."""
+    return x.cumsum(-1) if library_of(x) == "torch" else xp.cumulative_sum(x, axis=-1)
 
 
 def constant(x: Array) -> Array:

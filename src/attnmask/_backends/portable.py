@@ -19,8 +19,7 @@ def build(grid: Grid, target: Target) -> Array:
     shape = size if grid.batch is None else (grid.batch, 1, *size)
     # Allocated first, so that a mask too large fails before any work.
     result = xp.ones(shape, dtype=xp.bool, device=target.device)
-    result &= aligned(xp, cells(Vectors(grid, target)), len(shape))
-    return result
+    return result & aligned(xp, cells(Vectors(grid, target)), len(shape))
 
 
 def _visible(scores: Array, grid: Grid) -> tuple[Any, Array]:

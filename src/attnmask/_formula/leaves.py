@@ -18,7 +18,15 @@ Leaf: TypeAlias = Any
 LIMIT = 2**30
 
 
+class _Fence:
+    """Not a constant to torch.compile, whose search for constants stops here, short of NumPy."""
+
+
+_FENCE = {_Fence(): None}  # an empty pytree to JAX
+
+
 class _Values(NamedTuple):
+    fence: object
     values: Array
 
 
@@ -42,7 +50,7 @@ def freeze(array: Array) -> Leaf:
     if library != "numpy":
         _, xp, device = target_of(array)
         return xp.asarray(array, copy=True, device=device)
-    leaf = Host(np.array(array, order="C"))
+    leaf = Host(_FENCE, np.array(array, order="C"))
     leaf.token = object()
     torch = sys.modules.get("torch")
     if torch is not None:

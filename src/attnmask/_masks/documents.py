@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import Array, entered, target_of
+from attnmask._arrays import Array, entered, running_sum, target_of
 from attnmask._formula.leaves import in_range, read_integers
 from attnmask._formula.terms import K, Q
 from attnmask._masks.define import TOKENS, data_from, one_of, pattern
@@ -50,7 +50,7 @@ def _padded(lengths: Any) -> Any:
 def _from_tokens(name: str, array: Array, source: Any) -> Mask:
     xp = target_of(array).xp
     if name == "position_ids":
-        labels = xp.cumulative_sum(xp.astype(array == 0, xp.int32), axis=-1, dtype=xp.int32)
+        labels = xp.astype(running_sum(xp, xp.astype(array == 0, xp.int32)), xp.int32)
     else:
         labels = _renumber(array) if isinstance(array, np.ndarray) else array
     label, owned, shown = data_from(labels), data_from(array >= 0), data_from(array, source)
@@ -82,11 +82,12 @@ def _renumber(ids: np.ndarray) -> np.ndarray:
 
 
 def _from_bounds(name: str, array: Array, source: Any) -> Mask:
-    xp = target_of(array).xp
+    _, xp, device = target_of(array)
     bounds = in_range(name, array, 0)
     if name == "lengths":
-        bounds = xp.cumulative_sum(bounds, axis=-1, include_initial=True)
-        bounds = in_range("the sum of lengths", bounds, 0)
+        ends = in_range("the sum of lengths", running_sum(xp, bounds), 0)
+        start = xp.zeros((*ends.shape[:-1], 1), dtype=ends.dtype, device=device)
+        bounds = xp.concat([start, ends], axis=-1)
     elif bounds.shape[-1] == 0 or (
         isinstance(bounds, np.ndarray) and (bounds[..., 0].any() or (np.diff(bounds) < 0).any())
     ):

@@ -89,9 +89,12 @@ class Mask(_Parts):
 
     __rand__, __ror__ = __and__, __or__  # reached only by non-masks, which they refuse
 
-    def __invert__(self) -> "Mask":
+    def complement(self) -> "Mask":
+        """`~mask`, under a name that `torch.compile` can trace: torch 2.13 lacks `~` on objects."""
         formula, leaves = unpack(self)
         return pack(negate(formula), leaves)
+
+    __invert__ = complement
 
     def __repr__(self) -> str:
         return text.expression(*unpack(self))

@@ -1,0 +1,137 @@
+"""The CPU shortcuts really run, equal the portable form, and do only the work that they must."""
+
+import multiprocessing
+import sys
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import attnmask as am
+import oracle
+from attnmask._backends import portable
+from attnmask._backends.on_numpy.threads import thread_count
+from attnmask._layout.cache import BUDGET, CACHE
+from attnmask._layout.plan import plans
+from attnmask._masks.mask import place
+
+IDS = np.sort(np.random.default_rng(0).integers(-1, 9, (2, 1100)))
+MASKS = [
+    am.causal(),
+    am.band(100, 37),
+    am.sliding_window(90, sinks=4),
+    am.causal() & am.same_document(IDS),
+    am.prefix_lm([40, 700]) & am.key_padding(IDS >= 0),
+]
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_shortcuts_equal_the_portable_form(xp, mask, monkeypatch):
+    if xp.name == "torch-cuda":
+        pytest.skip("these are the CPU's shortcuts")
+    q, k, v = map(xp.asarray, oracle.qkv(0, 2, 1100, 1100, heads=2, kv_heads=1))
+    scores, grid = q @ k.mT, place(mask, 1100)
+    with np.errstate(all="ignore"):
+        masked, weights = (
+            portable.apply(scores, grid, -np.inf, None),
+            portable.softmax(scores, grid, None),
+        )
+        output, _ = portable.attention(q, k, v, grid, 8**-0.5)
+    for name in ("build", "apply", "softmax", "attention"):
+        monkeypatch.delattr(portable, name)
+    np.testing.assert_array_equal(xp.read(am.apply_mask(scores, mask)), xp.read(masked))
+    np.testing.assert_allclose(
+        xp.read(am.masked_softmax(scores, mask)), xp.read(weights), atol=1e-6
+    )
+    np.testing.assert_allclose(xp.read(am.attention(q, k, v, mask)), xp.read(output), atol=1e-5)
+    assert (xp.read(mask.dense(1100, like=q)) == np.isfinite(xp.read(masked))).all()
+    np.testing.assert_array_equal(xp.read(am.apply_mask(scores, mask, out=scores)), xp.read(masked))
+
+
+@pytest.mark.only("numpy", "torch")
+def test_diagonal_masks_at_awkward_sizes(xp):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        rows, columns, offset, back, ahead = rng.integers(0, [900, 900, 300, 700, 300]) + 1
+        back = rng.choice([back, 10**6])
+        if rng.random() < 0.3:
+            columns, offset, back, ahead = rows, 0, 10**6, 0
+        gaps = np.arange(columns) - np.arange(rows)[:, None] - offset
+        values = rng.standard_normal((rng.choice([1, 5]), rows, columns), dtype=np.float32)
+        expected = np.where((-back <= gaps) & (gaps <= ahead), values, -np.inf)
+        mask, scores = am.band(back, ahead).at(offset=offset), xp.asarray(values)
+        assert np.array_equal(xp.read(am.apply_mask(scores, mask)), expected)
+        assert np.array_equal(xp.read(am.apply_mask(scores, mask, out=scores)), expected)
+
+
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_plans_follow_the_visible_cells(mask):
+    schedule = plans(place(mask, 1100), 64, 512)
+    live = sum((b.rows.stop - b.rows.start) * b.width for plan in schedule for b in plan.bands)
+    assert mask.dense(1100).sum() <= live <= mask.dense(1100).sum() + len(schedule) * 1100 * 80
+
+
+def test_a_long_sparse_mask_is_planned_in_groups():
+    mask, size = am.sliding_window(40, sinks=3) & am.key_padding(lengths=8990), 9000
+    q, k, v = oracle.qkv(0, 1, size, size, heads=1, kv_heads=1)
+    rows = np.array([0, 41, 2047, 2048, 5000, 8999])[:, None]
+    keys = np.arange(size)
+    visible = (keys <= rows) & ((rows - keys < 40) | (keys < 3)) & (keys < 8990)
+    expected = oracle.attention(q[:, :, rows[:, 0]], k, v, visible)[0]
+    np.testing.assert_allclose(am.attention(q, k, v, mask)[:, :, rows[:, 0]], expected, atol=1e-5)
+
+
+def test_apply_needs_little_beyond_its_output():
+    scores = np.zeros((3000, 3000), np.float32)
+    tracemalloc.start()
+    am.apply_causal_mask(scores, out=scores)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * 3000
+
+
+def test_the_cache_is_bounded():
+    for size in range(100, 256):
+        for offset in range(4):
+            am.build_causal_mask(size, offset=offset)
+    assert BUDGET // 2 < CACHE.bytes <= BUDGET
+
+
+def test_a_function_is_asked_every_time():
+    reach = [0]
+    mask = am.from_function(lambda q, k: k <= q + reach[0])
+    assert mask.dense(3).sum() == 6
+    reach[0] = 2
+    assert mask.dense(3).sum() == 9
+
+
+def test_the_users_thread_limit_holds(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert thread_count(10**9) == 1
+
+
+def large_sum():
+    return np.isfinite(am.apply_causal_mask(np.ones((3000, 3000), np.float32))).sum()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")  # other tests' libraries have threads
+def test_threads_survive_fork():
+    threads = threading.active_count()
+    assert large_sum() == 3000 * 3001 // 2
+    assert threading.active_count() == threads
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(large_sum).get(30) == 3000 * 3001 // 2
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("size", [4, 300, 4200])
+def test_torch_results_are_ordinary_tensors(size):
+    import torch
+
+    scores = torch.ones(size, size)
+    for result in (am.build_causal_mask(size, xp=torch), am.apply_causal_mask(scores)):
+        assert result.is_contiguous()
+        assert result.resize_(size + 1, size).shape == (size + 1, size)
