@@ -60,7 +60,7 @@ def _svg(states: np.ndarray) -> str:
     if scale >= 8:
         paths.append(("none", "".join(f"M0 {y}H{columns}" for y in range(1, rows))))
         paths.append(("none", "".join(f"M{x} 0V{rows}" for x in range(1, columns))))
-    lines = ' stroke="#fff" stroke-width=".06"'
+    lines = f' stroke="#fff" stroke-opacity=".5" stroke-width="{1 / scale:.3}"'
     body = "".join(f'<path fill="{fill}"{lines * (fill == "none")} d="{d}"/>' for fill, d in paths)
     return (
         f'<svg role="img" aria-label="attention mask" width="{columns * scale}" '
