@@ -26,9 +26,11 @@ from attnmask._masks.patterns import (
 )
 from attnmask._masks.tree import tree
 from attnmask._ops.attention import attention, merge_attention
+from attnmask._ops.labels import next_token_labels
 from attnmask._ops.scores import apply_causal_mask, apply_mask, build_causal_mask, masked_softmax
 
 if TYPE_CHECKING:
+    from attnmask import export as export
     from attnmask import plot as plot
     from attnmask._check.api import assert_causal, assert_mask, check_causal, check_mask
     from attnmask._check.report import Report
@@ -36,8 +38,8 @@ else:
 
     def __getattr__(name):
         """The checker loads on first use; it would double the time that this import takes."""
-        if name == "plot":  # not in __all__ or dir(), which must work without matplotlib
-            return importlib.import_module("attnmask.plot")
+        if name in ("export", "plot"):  # not in __all__, which must work without matplotlib
+            return importlib.import_module(f"attnmask.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'attnmask' has no attribute {name!r}")
         return getattr(importlib.import_module("attnmask._check.api"), name)
@@ -73,6 +75,7 @@ __all__ = [
     "masked_softmax",
     "merge_attention",
     "neighborhood",
+    "next_token_labels",
     "pattern",
     "per_row",
     "per_token",

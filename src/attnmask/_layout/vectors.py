@@ -100,7 +100,8 @@ class Vectors:
             return value
         return self.xp.full((1, 1), value, dtype=self.dtype, device=self.target.device)
 
-    def _positions(self, axis: str) -> Array:
+    def positions(self, axis: str) -> Array:
+        """Where the queries ("q") or the keys ("k") sit."""
         grid, placement = self.grid, self.grid.formula.placement
         which = 1 if axis == "k" else 0
         if placement == "positions" and grid.values[which] is not None:
@@ -120,7 +121,7 @@ class Vectors:
                 value = self._compute(axis, steps[:-1])
                 value = None if value is None else self._step(value, *steps[-1])
             else:
-                value = self._positions(axis)
+                value = self.positions(axis)
             self._sides[axis, steps] = value
         return self._sides[axis, steps]
 

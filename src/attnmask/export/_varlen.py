@@ -1,0 +1,172 @@
+"""Variable-length kernels: a flat run of tokens, cut into segments that attend within themselves.
+
+In a segment the last query meets the last key, and a window counts keys besides the query's own.
+"""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from attnmask._arrays import HOST, Array, Target, choose_target, entered
+from attnmask._formula.formula import _band
+from attnmask._formula.leaves import whole_number
+from attnmask._layout.factors import Factors, factors, first_query, tested
+from attnmask._layout.grid import Grid
+from attnmask._layout.vectors import Vectors, is_host
+from attnmask._masks.mask import Mask, home_of, place
+
+_NAMES = {
+    "flash": ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"),
+    "torch": ("cu_seq_q", "cu_seq_k", "max_q", "max_k"),
+}
+
+
+def to_varlen(
+    mask: Mask,
+    q_len: int,
+    kv_len: int | None = None,
+    *,
+    batch: int | None = None,
+    names: str = "flash",
+    like: Array = None,
+    xp: Any = None,
+    device: Any = None,
+) -> dict[str, Any]:
+    """Keyword arguments for `flash_attn_varlen_func`; with `names="torch"`, for `varlen_attn`.
+
+    >>> found = am.export.to_varlen(am.sliding_window(2) & am.same_document(lengths=[3, 2]), 5)
+    >>> found["cu_seqlens_q"], found["max_seqlen_q"], found["causal"], found["window_size"]
+    (array([0, 3, 5], dtype=int32), 3, True, (1, 0))
+
+    The kernel takes all `batch * tokens` tokens, row after row, padding included. Pass `batch` if
+    the mask has none. The lengths are made beside `like`, in `xp` on `device`, or beside the mask's
+    data. Of data on a GPU, only `same_document(lengths=...)` or `(cu_seqlens=...)` can be used.
+    """
+    if names not in _NAMES:
+        raise ValueError(f'names must be "flash" or "torch", got {names!r}')
+    grid = place(mask, q_len, kv_len)
+    rows = (grid.batch or 1) if batch is None else whole_number("batch", batch, 1)
+    if grid.batch not in (None, 1, rows):
+        raise ValueError(f"the mask has a batch of {grid.batch}, so batch cannot be {rows}")
+    target, parts = choose_target(like, xp, device, home_of(grid)), factors(grid)
+    if parts.other or (parts.low or 0) > 0 or (parts.high or 0) < 0:
+        _refuse("anything but documents, chunks, padding and a window around the query")
+    with entered(target):
+        if grid.static and all(map(is_host, grid.values)):
+            cut = _self_attention if grid.code.relates else _keys_alone
+            cuts = _flattened(*cut(grid, parts, rows))
+            longest = [int(np.diff(x).max(initial=0)) for x in cuts]
+        else:
+            cuts, longest = _from_bounds(grid, parts, rows, target), [grid.q_len] * 2
+        xp = target.xp
+        cuts = [xp.asarray(x, dtype=xp.int32, device=target.device) for x in cuts]
+    found: dict[str, Any] = dict(zip(_NAMES[names], [*cuts, *longest], strict=True))
+    back, ahead = -1 if parts.low is None else -parts.low, -1 if parts.high is None else parts.high
+    if names == "torch":
+        return found | {"window_size": (back, ahead)}
+    window = (-1, -1) if (back, ahead) == (-1, 0) else (back, ahead)
+    return found | {"causal": ahead == 0, "window_size": window}
+
+
+def _refuse(what: str, remedy: str = "use to_flex or to_sdpa") -> NoReturn:
+    raise ValueError(f"cumulative lengths cannot express {what}; {remedy}")
+
+
+def _flattened(q: np.ndarray, k: np.ndarray) -> list[Array]:
+    """Rising cuts of the flat queries and keys, without the segments that hold neither."""
+    used = np.concatenate([[True], (q[1:] > q[:-1]) | (k[1:] > k[:-1])])
+    return [q[used], k[used]]
+
+
+def _flags(vectors: Vectors, instructions: Any, rows: int, length: int) -> np.ndarray:
+    flags = tested(vectors, instructions)
+    return np.broadcast_to(
+        flags.reshape(len(flags), flags.shape[1] * flags.shape[2]), (rows, length)
+    )
+
+
+def _keys_alone(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """All queries of a row see one run of keys. The keys around it are segments without queries."""
+    seen = _flags(Vectors(grid, HOST), parts.keys, rows, grid.kv_len)
+    start = (seen.cumsum(1) == 0).sum(1)
+    stop = start + seen.sum(1)
+    if (seen & (np.arange(grid.kv_len) >= stop[:, None])).any():
+        _refuse("hidden keys between visible ones")
+    row = np.arange(rows)[:, None]
+    q = (row + np.array([0, 1, 1])) * grid.q_len
+    k = row * grid.kv_len + np.stack([start, stop, np.full(rows, grid.kv_len)], axis=1)
+    return np.append(0, q), np.append(0, k)
+
+
+def _self_attention(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut where the document changes. A query that sees no key gets a segment of its own."""
+    vectors, q_len, kv_len = Vectors(grid, HOST), grid.q_len, grid.kv_len
+    offset = np.broadcast_to(vectors.positions("q")[:, :1], (rows, min(q_len, 1))).sum(1)[:, None]
+    if grid.formula.placement == "positions" or offset.max() + q_len > kv_len:
+        _refuse("queries that are not a run of the keys")
+    slot = np.arange(kv_len)
+    asks = (slot >= offset) & (slot < offset + q_len)
+    seen = _flags(vectors, parts.keys, rows, kv_len)
+    if parts.high == 0:  # what a preallocated cache holds after the queries
+        seen = seen & (slot < offset + q_len)
+    labels = [np.broadcast_to(vectors.side(side), seen.shape) for side in parts.groups]
+    starts = np.zeros(seen.shape, dtype=bool)
+    starts[:, :1] = True
+    for vector in (seen, *labels):
+        starts[:, 1:] |= vector[:, 1:] != vector[:, :-1]
+    first, last = _reach(starts, seen, labels)
+    if parts.low is not None or parts.high is not None:
+        if ((last >= offset + q_len) & asks).any():
+            _refuse("a window over keys that lie after the last query")
+        first = np.maximum(first, slot + (-kv_len if parts.low is None else parts.low))
+        last = np.minimum(last, slot + (kv_len if parts.high is None else parts.high))
+    sees = (first <= last)[asks] & _flags(vectors, parts.queries, rows, q_len).ravel()
+    if (sees != seen[asks]).any():
+        _refuse(
+            "a padding token that sees other tokens",
+            "take the padding out of every document with a negative id, as in same_document(valid - 1)",
+        )
+    alone = asks & ~seen
+    starts |= alone
+    starts[:, 1:] |= alone[:, :-1]
+    row, k = np.nonzero(starts)
+    q = (k - offset[row, 0]).clip(0, q_len)
+    return np.append(row * q_len + q, rows * q_len), np.append(row * kv_len + k, rows * kv_len)
+
+
+def _reach(starts: np.ndarray, seen: np.ndarray, labels: list[np.ndarray]) -> list[np.ndarray]:
+    """For each token, the first and last visible key of its document, which must be one run."""
+    row, slot = np.nonzero(starts)
+    lengths = np.diff(row * starts.shape[1] + slot, append=starts.size)
+    document = row
+    for label in labels:
+        rank = np.unique(label[starts], return_inverse=True)[1]
+        document = np.unique(document * len(row) + rank, return_inverse=True)[1]
+    shown = seen[starts]
+    if np.bincount(document[shown]).max(initial=0) > 1:
+        _refuse("a document in several pieces, as with holes in the padding or dilation")
+    first, last = np.zeros(len(row), int), np.full(len(row), -1)
+    first[document[shown]], last[document[shown]] = slot[shown], (slot + lengths - 1)[shown]
+    return [np.repeat(x[document], lengths).reshape(starts.shape) for x in (first, last)]
+
+
+def _from_bounds(grid: Grid, parts: Factors, rows: int, target: Target) -> list[Array]:
+    """Cuts from document bounds that cannot be read. Tokens after the last bound see no key."""
+    atoms = [item for item in grid.formula.program if not isinstance(item, str)]
+    names = [atom.name for atom in atoms if atom.keeps or _band(atom.rule) is None]
+    steps = [grid.code.sides[side][1] for side in parts.groups]
+    whole = grid.q_len == grid.kv_len and first_query(grid) == 0
+    if whole and not names and not parts.keys:
+        return [target.xp.arange(rows + 1, device=target.device) * grid.q_len for _ in "qk"]
+    if not whole or names != ["same_document"] or not steps or steps[0][0][0] != "bucket":
+        raise ValueError(
+            "the number of segments would depend on traced or GPU values, which are never read; "
+            "give same_document its lengths= or cu_seqlens=, or keep the mask's data on the host"
+        )
+    xp, size = target.xp, grid.q_len
+    bounds = Vectors(grid, target).leaf(steps[0][0][1])
+    bounds = xp.broadcast_to(xp.clip(bounds, 0, size), (rows, bounds.shape[-1]))
+    end = xp.full_like(bounds[:, :1], size)
+    base = xp.arange(rows, dtype=bounds.dtype, device=target.device)[:, None] * size
+    cuts = [xp.concat([bounds[:, 1:], rest, end], axis=1) + base for rest in (end, bounds[:, -1:])]
+    return [xp.concat([base[0, :], xp.reshape(x, (-1,))]) for x in cuts]
