@@ -70,7 +70,7 @@ def torch(session):
 @nox.session
 def jax(session):
     """The suite on JAX, on the CPU."""
-    install(session, "test", "jax")
+    install(session, "test", "jax", "flax")
     pytest(session, "jax")
 
 
@@ -96,9 +96,8 @@ def package(session):
     folder = Path(session.create_tmp()).resolve()
     shutil.rmtree(folder / "dist", ignore_errors=True)
     session.run("python", "-m", "build", "--outdir", folder / "dist", silent=True)  # via the sdist
-    (wheel,) = (folder / "dist").glob("*.whl")
-    session.run("twine", "check", "--strict", *(folder / "dist").iterdir())
-    for source in (wheel, f"git+{ROOT.as_uri()}"):
+    session.run("twine", "check", "--strict", *folder.glob("dist/*"))
+    for source in (*folder.glob("dist/*.whl"), f"git+{ROOT.as_uri()}"):
         session.run("python", "tests/installed.py", source)
 
 
@@ -115,7 +114,8 @@ def oldest(session):
     extras = ("torch", "jax", "plot")
     bounds = [line for extra in extras for line in PROJECT["optional-dependencies"][extra]]
     pins = [line.replace(">=", "==") for line in PROJECT["dependencies"] + bounds]
-    install(session, "test", "notebook", *extras, pins=pins)
+    pins.append("pyparsing<3.3")  # later ones warn about that matplotlib, and warnings are errors
+    install(session, "test", "notebook", "flax", *extras, pins=pins)
     pytest(session, "numpy,torch,jax", "--with=plot")
 
 
@@ -129,7 +129,7 @@ def integrations(session):
 @nox.session(default=False, tags=["ci"])
 def models(session):
     """Pretrained models, which it downloads from Hugging Face."""
-    install(session, "test", "strict", "torch", "jax", "transformers")
+    install(session, "test", "strict", "torch", "jax", "peers")
     pytest(session, CPU_BACKENDS, "--with=models,transformers", "--only-with")
 
 
@@ -159,6 +159,6 @@ def gpu(session):
     """The suite on CuPy and on the CUDA builds of PyTorch and JAX."""
     if not shutil.which("nvidia-smi"):
         session.skip("the GPU tests DID NOT RUN: this machine has no NVIDIA driver")
-    install(session, "test", "gpu")
+    install(session, "test", "gpu", "flax")
     session.env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # three libraries share the device
     pytest(session, "cupy,torch-cuda,jax-cuda")
