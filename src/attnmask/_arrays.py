@@ -14,6 +14,8 @@ Array: TypeAlias = Any
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_KINDS = {"b": "bool", "i": "integral", "u": "integral", "f": "real floating"}
+
 
 def compiling() -> bool:
     """Whether `torch.compile` is tracing this code, so that NumPy and caches must be left alone."""
@@ -138,17 +140,31 @@ def capturing(target: Target) -> bool:
     return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
-def is_plain_tensor(x: Array) -> bool:
-    """Whether a torch tensor has real memory and nothing traces or transforms what it does."""
+def is_traced() -> bool:
+    """Whether something traces or transforms torch's operations, and so must see them all."""
     torch = sys.modules["torch"]
-    return not (
+    return bool(
         torch.compiler.is_dynamo_compiling()
-        or (type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter)
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def is_plain_tensor(x: Array) -> bool:
+    """Whether a torch tensor is no subclass, and nothing traces or transforms what it does."""
+    torch = sys.modules["torch"]
+    return not is_traced() and (type(x) is torch.Tensor or type(x) is torch.nn.Parameter)
+
+
+def lasting_tensor(array: np.ndarray) -> Array:
+    """A tensor on `array` that may be kept: autograd refuses any made in inference mode."""
+    torch = sys.modules["torch"]
+    if not torch.is_inference_mode_enabled():
+        return torch.from_numpy(array)
+    with torch.inference_mode(False):
+        return torch.from_numpy(array)
 
 
 def host_values(x: Any) -> np.ndarray | None:
@@ -188,8 +204,7 @@ def kind_of(xp: Any, dtype: Any) -> str:
     """One of "bool", "integral", "real floating" and "other"; NumPy's bfloat16 is floating."""
     if isinstance(dtype, np.dtype):
         kind = "f" if dtype.kind == "V" and dtype.name == "bfloat16" else dtype.kind
-        kinds = {"b": "bool", "i": "integral", "u": "integral", "f": "real floating"}
-        return kinds.get(kind, "other")
+        return _KINDS.get(kind, "other")
     for kind in ("real floating", "integral", "bool"):
         if xp.isdtype(dtype, kind):
             return kind

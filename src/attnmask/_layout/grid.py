@@ -2,20 +2,20 @@
 
 from typing import Any
 
-import numpy as np
-
 from attnmask._arrays import compiling
-from attnmask._formula.code import Code, Demand, lower
+from attnmask._formula.code import Code, lower
 from attnmask._formula.formula import Formula, Leaves
-from attnmask._formula.leaves import LIMIT, Host, is_symbolic, thaw
-from attnmask._layout.vectors import Vectors, extent, is_host
+from attnmask._formula.leaves import Host, is_symbolic, thaw
+from attnmask._layout.coverage import check_coverage, check_positions
+from attnmask._layout.vectors import is_host
+
+_PLACES = {"offset": ((0, 1),), "positions": ((0, 2), (1, 2))}  # as `Code.batched`
 
 
-def batch_of(formula: Formula, values: list[Any]) -> int | None:
+def batch_of(formula: Formula, values: list[Any], code: Code | None = None) -> int | None:
     """The size of a mask's batch axis, if it has one."""
-    placed = {"offset": ((0, 1),), "positions": ((0, 2), (1, 2))}.get(formula.placement, ())
     batch = None
-    for index, ndim in placed + lower(formula.program).batched:
+    for index, ndim in _PLACES.get(formula.placement, ()) + (code or lower(formula.program)).batched:
         if getattr(values[index], "ndim", 0) != ndim:
             continue
         size = values[index].shape[0]
@@ -36,12 +36,13 @@ class Grid:
     masks and windows at a known offset. Those need no vectors, so nothing else is worked out.
     """
 
-    __slots__ = ("batch", "diagonals", "formula", "kv_len", "leaves", "q_len", "values")
+    batch: int | None = None
+    diagonals: tuple[int, int] | None = None
+    covered = False  # whether the checks have shown that the data covers every position
+    _code: Code | None = None
 
     def __init__(self, formula: Formula, leaves: Leaves, q_len: int, kv_len: int) -> None:
         self.formula, self.leaves, self.q_len, self.kv_len = formula, leaves, q_len, kv_len
-        self.batch: int | None = None
-        self.diagonals: tuple[int, int] | None = None
         self.values: Any = leaves
         placement = formula.placement
         offset = leaves[0] if placement == "offset" else 0
@@ -64,21 +65,35 @@ class Grid:
             self.diagonals = (band[0] + offset, band[1] + offset)
             return
         self.values = [thaw(leaf) for leaf in leaves]
-        self.batch = batch_of(formula, self.values)
-        self._check_positions()
-        for demand in self.code.demands:
-            self._check_demand(demand)
+        self.batch = batch_of(formula, self.values, self.code)
+        if placement == "positions":
+            check_positions(self)
+        self.covered = self._check_coverage()
+
+    def _check_coverage(self) -> bool:
+        return check_coverage(self)
+
+    def start(self, axis: str) -> int | None:
+        """The position of the first query or key, if it is known here and the rest follow it."""
+        placement = self.formula.placement
+        if placement == "positions":
+            return 0 if self.values[axis == "k"] is None else None
+        if axis == "k" or not placement:
+            return 0
+        offset = self.kv_len - self.q_len if placement == "end" else self.values[0]
+        return offset if type(offset) is int and self.static else None
 
     @property
     def code(self) -> Code:
-        return lower(self.formula.program)
+        if self._code is None:
+            self._code = lower(self.formula.program)
+        return self._code
 
     @property
     def instructions(self) -> tuple[Any, ...]:
         """The code to run: guarded unless the checks here have shown that no guard can fire."""
-        code, placement = self.code, self.formula.placement
-        checked = not code.demands or (self.static and all(map(is_host, self.values)))
-        return code.body if checked and placement != "positions" else code.guarded
+        safe = self.diagonals or (self.covered and self.formula.placement != "positions")
+        return self.code.body if safe else self.code.guarded
 
     @property
     def static(self) -> bool:
@@ -93,74 +108,19 @@ class Grid:
     @property
     def key(self) -> object:
         """Stands for the cells in caches; None if they may differ from one call to the next."""
-        parts = [leaf.token or self if isinstance(leaf, Host) else leaf for leaf in self.leaves]
-        if self.code.functions or any(type(p) not in (int, object, type(None)) for p in parts):
-            return None
-        return (self.formula, self.q_len, self.kv_len, *parts)
-
-    def _check_positions(self) -> None:
-        if self.formula.placement != "positions":
-            return
-        q, kv = self.values[:2]
-        for name, array, length in (("q", q, self.q_len), ("kv", kv, self.kv_len)):
-            if array is not None and array.shape[-1] != length:
-                raise ValueError(
-                    f"{name}_positions has {array.shape[-1]} entries but {name}_len is {length}; "
-                    "give one position for each token"
-                )
-        if q is None and self.code.relates:
-            raise ValueError("this mask depends on the queries, so .at needs q_positions too")
-
-    def _check_demand(self, demand: Demand) -> None:
-        """Refuse data that does not cover the sequence, as far as shapes and host values show."""
-        name, (op, operand) = demand.pattern, demand.step
-        axis, steps = self.code.sides[demand.source]
-        placement = self.formula.placement
-        listed = placement == "positions" and self.values[axis == "k"] is not None
-        if op == "from_end":
-            if listed:
-                raise ValueError(
-                    f'{name}(side="left") counts from the last key, which kv_positions hide; '
-                    "pass the valid flags of the whole sequence instead"
-                )
-            return
-        if op == "fits":
-            most = self.values[operand]
-            readable = not placement and self.static and is_host(most)
-            if readable and np.max(most, initial=0) > self.kv_len:
-                raise ValueError(
-                    f"{name} has lengths that reach {np.max(most)} tokens but there are only "
-                    f"{self.kv_len} keys; correct them, or place a part of the sequence with .at"
-                )
-            return
-        size, length = extent(demand.step, self.values), self.kv_len if axis == "k" else self.q_len
-        if not steps and (not placement or (axis == "k" and not listed)):
-            least = most = length
-        elif self.static and length and (self.batch is None or self.batch):
-            index = Vectors(self).side(demand.source)
-            if index is None:
-                return
-            least, most = int(index.max(axis=-1).min()) + 1, int(index.max()) + 1
-        else:
-            return
-        if most > size or (not placement and least < size < LIMIT):
-            noun = "keys" if axis == "k" else "queries"
-            tokens = size + length - (most if most > size else least) if not placement else size
-            raise ValueError(
-                f"{name} covers {tokens} tokens, but the {noun} span "
-                f"{most if placement else length}. Its data is indexed by position, so it must "
-                "cover the whole sequence, cache included; to use a part of it, place that with .at"
-            )
+        parts: list[Any] = [self.formula, self.q_len, self.kv_len]
+        for leaf in self.leaves:
+            if type(leaf) is Host and leaf.token:
+                parts.append(leaf.token)
+            elif leaf is None or type(leaf) is int:
+                parts.append(leaf)
+            else:
+                return None
+        return None if self.code.functions else tuple(parts)
 
 
 class GuardedGrid(Grid):
     """For leaves that a compiled graph passes at run time: what they do not cover is hidden."""
 
-    __slots__ = ()
-
-    @property
-    def instructions(self) -> tuple[Any, ...]:
-        return self.code.guarded
-
-    def _check_demand(self, demand: Demand) -> None:
-        """Shapes were checked when the graph was traced."""
+    def _check_coverage(self) -> bool:
+        return not self.code.demands  # shapes were checked when the graph was traced

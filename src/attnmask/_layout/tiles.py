@@ -29,12 +29,12 @@ def _reduce_tiles(xp: Any, reduce: Any, x: Array, size: int) -> Array:
 class Tiles:
     """A mask cut into tiles of `height` queries and `width` keys."""
 
-    def __init__(self, vectors: Vectors, height: int, width: int) -> None:
+    def __init__(self, vectors: Vectors, height: int, width: int, instructions: Any = None) -> None:
         grid = vectors.grid
         self.vectors, self.xp = vectors, vectors.xp
         self.sizes = {"q": height, "k": width}
         self.shape = (-(-grid.q_len // height), -(-grid.kv_len // width))
-        self._instructions = grid.instructions
+        self._instructions = instructions or grid.instructions
         self._ranges: dict[int, tuple[Array, Array]] = {}
         self._dense: dict[int, Array] = {}
         self._mixed, self._visible = self._constant(MIXED), self._constant(VISIBLE)
@@ -103,7 +103,7 @@ class Tiles:
         if 0 in shape:
             return result
         if self.vectors.target.library != "numpy":
-            return result + self.states()
+            return result + self.states(slice(None), slice(None))
         step = max(1, _CHUNK // (shape[0] * shape[2]))
         for start in range(0, shape[1], step):
             result[:, start : start + step] = self.states(slice(start, start + step))

@@ -2,16 +2,20 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from attnmask._arrays import Array, Target, library_of
-from attnmask._backends import portable
-from attnmask._backends.on_jax import schedule, sharding, tiled
+from attnmask._backends import blocks
+from attnmask._backends.on_jax import host, rolled, sharding, tiled
 from attnmask._backends.on_jax.functions import traced_functions
+from attnmask._backends.on_jax.sharding import TRACED, Machine
 from attnmask._formula.formula import Formula, Leaves
+from attnmask._layout.cells import aligned, cells
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
 
@@ -23,8 +27,12 @@ def _leaves(grid: Grid) -> Leaves:
     if grid.diagonals is None:
         for index, value in enumerate(grid.values):
             if library_of(value) not in ("", "numpy", "jax"):
-                Vectors(grid, Target("jax", jax.numpy, None)).leaf(index)  # raises, naming both
+                Vectors(grid, TRACED).leaf(index)  # raises, naming both
     return tuple(grid.values)
+
+
+def _cells(grid: Grid) -> Array:
+    return rolled.cells(grid) if rolled.is_long(grid) else cells(Vectors(grid, TRACED))
 
 
 def _program(function: Any, grid: Grid) -> Any:
@@ -34,16 +42,21 @@ def _program(function: Any, grid: Grid) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _build(formula: Formula, size: tuple[int, int], place: Any, leaves: Leaves) -> Array:
-    def cells(leaves: Leaves) -> Array:
-        return portable.build(Grid(formula, leaves, *size), Target("jax", jax.numpy, None))
+    def run(leaves: Leaves) -> Array:
+        grid = Grid(formula, leaves, *size)
+        shape = size if grid.batch is None else (grid.batch, 1, *size)
+        return jnp.broadcast_to(aligned(jnp, _cells(grid), len(shape)), shape)
 
-    return sharding.place_mask(cells, leaves, place)
+    return sharding.place_mask(run, leaves, place)
 
 
 def build(grid: Grid, target: Target) -> Array:
     size, place = (grid.q_len, grid.kv_len), target.device
     if isinstance(place, jax.Device):
         place = jax.sharding.SingleDeviceSharding(place)
+    result = host.build(grid, place)
+    if result is not None:
+        return result
     result = _program(_build, grid)(grid.formula, size, place, _leaves(grid))
     if grid.static and result.size >= _LARGE and not isinstance(result, jax.core.Tracer):
         result.block_until_ready()  # or running out of memory would show only at its first use
@@ -54,25 +67,45 @@ def check_out(scores: Array, out: Array) -> None:
     raise TypeError("JAX arrays are immutable, so out= cannot work; use the returned array")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _on_scores(formula: Formula, fill: str | None, leaves: Leaves, scores: Array) -> Array:
+def _visible(scores: Array, grid: Grid, on_one_cpu: bool) -> Array:
+    """The cells, aligned with `scores`. XLA fuses them into the operation that uses them."""
+    visible = _cells(grid)
+    matrices = math.prod(scores.shape[:-2])
+    if on_one_cpu and type(matrices) is int and matrices >= 4 * len(visible):
+        # There it would work the formula out again for each head. Nothing fuses into a branch.
+        always = jax.lax.optimization_barrier(True)
+        visible = jax.lax.cond(always, lambda x: x, jnp.logical_not, visible)
+    return aligned(jnp, visible, scores.ndim)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _on_scores(
+    formula: Formula, fill: str | None, on_one_cpu: bool, leaves: Leaves, scores: Array
+) -> Array:
     """Apply, or without a `fill` softmax. The fill is hexadecimal, since -0.0 == 0.0 as a key."""
 
     def run(leaves: Leaves, scores: Array) -> Array:
-        grid = Grid(formula, leaves, *scores.shape[-2:])
+        visible = _visible(scores, Grid(formula, leaves, *scores.shape[-2:]), on_one_cpu)
         if fill is None:
-            return portable.softmax(scores, grid, None)
-        return portable.apply(scores, grid, float.fromhex(fill), None)
+            return blocks.softmax(jnp, scores, visible)
+        return blocks.keep(jnp, visible, scores, float.fromhex(fill))
 
     return sharding.propagated(run, jax.typeof(scores).sharding, leaves, scores)
 
 
+def _transform(scores: Array, grid: Grid, fill: str | None) -> Array:
+    costly = grid.formula.band is None and not grid.code.functions
+    on_one_cpu = costly and sharding.machine_of(scores) == Machine(cpu=True, spread=False)
+    return _program(_on_scores, grid)(grid.formula, fill, on_one_cpu, _leaves(grid), scores)
+
+
 def apply(scores: Array, grid: Grid, fill: float, out: None) -> Array:
-    return _program(_on_scores, grid)(grid.formula, fill.hex(), _leaves(grid), scores)
+    result = host.apply(scores, grid, fill)
+    return _transform(scores, grid, fill.hex()) if result is None else result
 
 
 def softmax(scores: Array, grid: Grid, out: None) -> Array:
-    return _program(_on_scores, grid)(grid.formula, None, _leaves(grid), scores)
+    return _transform(scores, grid, None)
 
 
 def _full_precision(q: Array) -> contextlib.AbstractContextManager[Any]:
@@ -86,7 +119,7 @@ def _full_precision(q: Array) -> contextlib.AbstractContextManager[Any]:
 def _attention(
     formula: Formula,
     scale: float,
-    machine: schedule.Machine,
+    machine: Machine,
     leaves: Leaves,
     functions: dict[int, Callable[..., Array]],
     *qkv: Array,
@@ -101,5 +134,5 @@ def _attention(
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
     functions = traced_functions(grid) if grid.diagonals is None and grid.code.functions else {}
-    machine = schedule.Machine(*sharding.where(q, k, v))
+    machine = sharding.machine_of(q, k, v)
     return _attention(grid.formula, scale, machine, _leaves(grid), functions, q, k, v)  # type: ignore[no-any-return]

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from attnmask._arrays import Array, Target
+from attnmask._arrays import Array
+from attnmask._backends.on_jax.sharding import TRACED
 from attnmask._layout.cells import checked
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
@@ -33,7 +34,7 @@ class _Rule:
 
 def traced_functions(grid: Grid) -> dict[int, Any]:
     """Each function in a mask as a pytree, by the index of its instruction."""
-    vectors, position = Vectors(grid, Target("jax", jnp, None)), jnp.zeros((1, 1, 1), int)
+    vectors, position = Vectors(grid, TRACED), jnp.zeros((1, 1, 1), int)
     functions = {}
     for index, instruction in enumerate(grid.code.body):
         if instruction[0] == "fn":

@@ -11,22 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from attnmask._arrays import Array, Target
-from attnmask._backends.on_jax.sharding import varying_like
+from attnmask._arrays import Array
+from attnmask._backends.on_jax import rolled
+from attnmask._backends.on_jax.sharding import TRACED, Machine, varying_like
 from attnmask._layout.cells import evaluate
 from attnmask._layout.grid import Grid
-from attnmask._layout.tiles import HIDDEN, Tiles
+from attnmask._layout.tiles import HIDDEN, VISIBLE, Tiles
 from attnmask._layout.vectors import Vectors
 
 _CPU_STEP = 1 << 17  # scores per step: they stay in cache
 _DEVICE_STEP = 1 << 24  # the least that fills an accelerator
-
-
-class Machine(NamedTuple):
-    """What the loop is shaped for. Any shape gives the same result."""
-
-    cpu: bool
-    spread: bool  # batch rows may lie on different devices
 
 
 class Axis(NamedTuple):
@@ -41,6 +35,9 @@ class Axis(NamedTuple):
 
     def take(self, x: Array, rows: Array, tiles: Array, axis: int = 2) -> Array:
         """One tile from each of the given batch rows of `x`."""
+        if x.dtype == jnp.bfloat16:  # a CPU slices that only after widening all of it
+            x, tiles = lax.optimization_barrier((x, tiles))  # or the view is copied before the loop
+            return self.take(x.view(jnp.uint16), rows, tiles, axis).view(x.dtype)
 
         def one(row: Array, tile: Array) -> Array:
             starts, sizes = [row, *[0] * (x.ndim - 1)], [1, *x.shape[1:]]
@@ -74,19 +71,21 @@ class Shape(NamedTuple):
     q: Axis
     kv: Axis
     step: int  # tiles
+    machine: Machine
     instructions: tuple[Any, ...]
     axes: tuple[str, ...]  # of each side
+    slots: rolled.Slots = ()  # only for a long formula
 
 
 class Data(NamedTuple):
     """The traced half. Arrays have a batch axis first, of size 1 where all rows are alike."""
 
-    sides: dict[int, Array]
-    tables: dict[int, Array]
-    live: Array  # (batch, bands, columns)
+    sides: dict[Any, Array]  # by index; for a long formula, a table for each axis
+    dense: dict[int, Array]
+    states: Array  # (batch, bands, columns)
 
 
-def shape_for(grid: Grid, batch: int, heads: int, machine: Machine) -> Shape:
+def _shape_for(grid: Grid, batch: int, heads: int, machine: Machine) -> Shape:
     """Large tiles suit matrix products, but waste more of a narrow pattern."""
     band = grid.formula.band
     wide = band is not None and min(band[1] - band[0], grid.kv_len) >= 2000
@@ -98,19 +97,21 @@ def shape_for(grid: Grid, batch: int, heads: int, machine: Machine) -> Shape:
     if not machine.cpu:  # with a tile for every band, a sparse mask takes a fixed number of steps
         step = max(rows * q.tiles, _DEVICE_STEP // per_tile)
     step = min(step, rows * q.tiles * kv.tiles)
-    return Shape(q, kv, step, grid.instructions, tuple([axis for axis, _ in grid.code.sides]))
+    return Shape(q, kv, step, machine, grid.instructions, tuple([axis for axis, _ in grid.code.sides]))
 
 
-def data_for(grid: Grid, shape: Shape) -> Data:
+def prepare(grid: Grid, batch: int, heads: int, machine: Machine) -> tuple[Shape, Data]:
     """All that a loop reads of a mask, computed once for the forward and the backward pass."""
-    vectors = Vectors(grid, Target("jax", jnp, None))
+    shape, vectors = _shape_for(grid, batch, heads, machine), Vectors(grid, TRACED)
     terms = [term for term in shape.instructions if not isinstance(term, str)]
-    tables = {term[1]: vectors.leaf(term[1]) for term in terms if term[0] == "dense"}
-    return Data(
-        {side: vectors.side(side) for term in terms for side in term[2:]},
-        {leaf: jnp.asarray(x if x.ndim == 3 else x[None]) for leaf, x in tables.items()},
-        Tiles(vectors, shape.q.size, shape.kv.size).all() != HIDDEN,
-    )
+    dense = {term[1]: vectors.leaf(term[1]) for term in terms if term[0] == "dense"}
+    dense = {leaf: jnp.asarray(x if x.ndim == 3 else x[None]) for leaf, x in dense.items()}
+    if rolled.is_long(grid):
+        slots, tables = rolled.tabulate(grid)
+        states = rolled.states(grid, slots, tables, shape.q.size, shape.kv.size)
+        return shape._replace(slots=slots), Data(tables, dense, states)
+    sides = {side: vectors.side(side) for term in terms for side in term[2:]}
+    return shape, Data(sides, dense, Tiles(vectors, shape.q.size, shape.kv.size).all())
 
 
 class Step(NamedTuple):
@@ -122,12 +123,15 @@ class Step(NamedTuple):
     visible: Array  # (tiles, height, width)
 
 
+def _own(shape: Shape, bands: Array, columns: Array) -> Array:
+    return shape.q.own(bands)[:, :, None] & shape.kv.own(columns)[:, None, :]
+
+
 def cells(shape: Shape, data: Data, functions: Any, *at: Array) -> Array:
     """The visible cells of the tiles at `(rows, bands, columns)`."""
     rows, bands, columns = at
 
-    def pick(side: int) -> Array:
-        vector, axis = data.sides[side], shape.axes[side]
+    def cut(axis: str, vector: Array) -> Array:
         if axis == "q":
             return shape.q.take(vector, rows, bands, 1)[:, :, None]
         if axis == "k":
@@ -135,14 +139,21 @@ def cells(shape: Shape, data: Data, functions: Any, *at: Array) -> Array:
         return vector.at[rows, None].get(mode="clip")
 
     def look_up(leaf: int, q: Array, k: Array) -> Array:
-        return data.tables[leaf].at[rows[:, None, None], q, k].get(mode="clip")
+        return data.dense[leaf].at[rows[:, None, None], q, k].get(mode="clip")
 
     code = [
         ("fn", functions[i], *x[2:]) if i in functions else x
         for i, x in enumerate(shape.instructions)
     ]
-    own = shape.q.own(bands)[:, :, None] & shape.kv.own(columns)[:, None, :]
-    return own & evaluate(tuple(code), pick, look_up)
+    own = _own(shape, bands, columns)
+    if not shape.slots:
+        return own & evaluate(tuple(code), lambda i: cut(shape.axes[i], data.sides[i]), look_up)
+
+    def term(kind: str, what: Any, *pair: rolled.Operand) -> Array:
+        return VISIBLE * evaluate(((kind, what, 0, 1),), lambda i: cut(*pair[i]), look_up)
+
+    states = rolled.run(code, shape.slots, data.sides, term, own.shape, (data, functions, at))
+    return own & (states == VISIBLE)
 
 
 @jax.custom_batching.custom_vmap
@@ -160,19 +171,30 @@ def walk(
     shape: Shape, data: Data, functions: Any, inputs: Any, visit: Callable[..., Any], state: Any
 ) -> Any:
     """Fold `state = visit(state, step)` over all live tiles. `inputs` are what `visit` reads."""
-    batch, (own_rows, bands, _) = inputs[0].shape[0], data.live.shape
-    live = data.live.reshape(own_rows * bands, -1)
-    counts = jnp.tile(jnp.sum(live, axis=1, dtype=jnp.int32), batch // own_rows)
+    batch, (own_rows, bands, _) = inputs[0].shape[0], data.states.shape
+    states = data.states.reshape(own_rows * bands, -1)
+    counts = jnp.tile(jnp.sum(states != HIDDEN, axis=1, dtype=jnp.int32), batch // own_rows)
     ends = jnp.cumsum(counts)
 
     def body(index: Array, state: Any) -> Any:
         tile = index * shape.step + jnp.arange(shape.step, dtype=jnp.int32)
         band = jnp.sum(ends[:-1] <= tile[:, None], axis=1, dtype=jnp.int32)
         rank = tile - ends[band] + counts[band]
-        before = jnp.cumsum(live[band % len(live), :-1], axis=1, dtype=jnp.int32)
-        at = (band // bands, band % bands, jnp.sum(before <= rank[:, None], 1, dtype=jnp.int32))
-        visible = cells(shape, data, functions, *at) & (tile < ends[-1])[:, None, None]
-        return visit(state, Step(*at, visible))
+        before = jnp.cumsum(states[band % len(states), :-1] != HIDDEN, axis=1, dtype=jnp.int32)
+        column = jnp.sum(before <= rank[:, None], axis=1, dtype=jnp.int32)
+        at, due = (band // bands, band % bands, column), (tile < ends[-1])[:, None, None]
+
+        def whole() -> Array:
+            return varying_like(_own(shape, *at[1:]) & due, data, functions)
+
+        def tested() -> Array:
+            return varying_like(cells(shape, data, functions, *at) & due, data, functions)
+
+        if not shape.machine.cpu:
+            return visit(state, Step(*at, tested()))
+        # The branch also keeps XLA from working the formula out again for each head.
+        plain = jnp.all(states[band % len(states), column] == VISIBLE)
+        return visit(state, Step(*at, lax.cond(plain, whole, tested)))
 
     steps = _longest(-(-ends[-1] // shape.step))
     return lax.fori_loop(jnp.int32(0), steps, body, varying_like(state, data, functions, inputs))

@@ -1,22 +1,31 @@
 """What arrays on several devices need: under Auto and Explicit meshes, and inside `shard_map`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from attnmask._arrays import Array
+from attnmask._arrays import Array, Target
+
+TRACED = Target("jax", jax.numpy, None)  # inside a program, the compiler places arrays
 
 
-def where(*arrays: Array) -> tuple[bool, bool]:
-    """Whether an operation runs on CPUs, and whether the compiler may split it among devices."""
+class Machine(NamedTuple):
+    """What a program is shaped for. Any shape gives the same result."""
+
+    cpu: bool
+    spread: bool  # batch rows may lie on different devices
+
+
+def machine_of(*arrays: Array) -> Machine:
+    """Where an operation on `arrays` will run, as far as a trace can tell."""
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         mesh = jax.sharding.get_abstract_mesh()
         local = jax.device_count() == 1 or (not mesh.empty and mesh.are_all_axes_manual)
-        return jax.default_backend() == "cpu", not local
-    devices = arrays[0].sharding.device_set
-    return next(iter(devices)).platform == "cpu", len(devices) > 1
+        return Machine(jax.default_backend() == "cpu", not local)
+    devices = max((x.sharding.device_set for x in arrays), key=len)
+    return Machine(next(iter(devices)).platform == "cpu", len(devices) > 1)
 
 
 def _explicit_mesh(tree: Any) -> Any:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from attnmask._arrays import Array, wide_dtype
 from attnmask._backends import blocks, portable
 from attnmask._backends.on_jax import schedule
-from attnmask._backends.on_jax.schedule import Data, Machine, Shape, Step
-from attnmask._backends.on_jax.sharding import varying_like
+from attnmask._backends.on_jax.schedule import Data, Shape, Step
+from attnmask._backends.on_jax.sharding import Machine, varying_like
 from attnmask._layout.grid import Grid
 
 
@@ -19,10 +19,9 @@ def attention(
 ) -> tuple[Array, Array]:
     if not grid.static or not all(type(n) is int for n in q.shape):  # symbolic, in `jax.export`
         return portable.dense_attention(q, k, v, grid, scale)
-    shape = schedule.shape_for(grid, *q.shape[:2], machine)
-    data = schedule.data_for(grid, shape)
+    shape, data = schedule.prepare(grid, len(q), q.shape[1], machine)
     if shape.q.tiles == shape.kv.tiles == 1 and (machine.spread or shape.step == len(q)):
-        rows = jnp.arange(len(data.live))
+        rows = jnp.arange(len(data.states))
         visible = schedule.cells(shape, data, functions, rows, 0 * rows, 0 * rows)
         output, lse = blocks.attend(jnp, q, k, v, visible, scale)
         return output.astype(q.dtype), lse
@@ -55,28 +54,47 @@ def _shrink(top: Array, new_top: Array) -> Array:
     return jnp.exp(top - blocks.keep(jnp, new_top != -jnp.inf, new_top))
 
 
+def _running(last: list[Array], at: Array, top: Array, *sums: Array) -> list[Array]:
+    """For each tile, the top score and the sums of its band `at` so far.
+
+    Tiles come band by band, so only the `last` band of the step before can go on in this one.
+    """
+
+    def by_band(reduce: Any, x: Array) -> Array:
+        if len(at) == 1:
+            return x
+        first = jnp.searchsorted(at, at, method="compare_all")
+        return reduce(x, first, len(at), indices_are_sorted=True)[first]
+
+    goes_on = (at == last[0])[:, None, None, None]
+    last_top = blocks.keep(jnp, goes_on, last[1], -jnp.inf)
+    new_top = jnp.maximum(last_top, by_band(jax.ops.segment_max, top))
+    old, new = _shrink(last_top, new_top), _shrink(top, new_top)
+    return [at, new_top] + [
+        blocks.keep(jnp, goes_on, before * old) + by_band(jax.ops.segment_sum, x * new)
+        for before, x in zip(last[2:], sums, strict=True)
+    ]
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(shape: Shape, scale: float, data: Data, functions: Any, *qkv: Array) -> Any:
     def visit(state: Any, step: Step) -> Any:
-        tops, *sums = state
+        output, lse, last = state
         at = step.rows * shape.q.tiles + step.bands
-        top, *parts = blocks.attend_part(jnp, *_tiles(shape, step, *qkv), step.visible, scale)
-        new_tops = tops.at[at].max(top)
-        old, new = _shrink(tops[at], new_tops[at]), _shrink(top, new_tops[at])
-        # Tiles of one band may share a step: they set the same value, and then each adds its own.
-        return new_tops, *[
-            x.at[at].set(x[at] * old + part * new)
-            if shape.step == 1
-            else x.at[at].set(x[at] * old).at[at].add(part * new)
-            for x, part in zip(sums, parts, strict=True)
-        ]
+        parts = blocks.attend_part(jnp, *_tiles(shape, step, *qkv), step.visible, scale)
+        _, top, total, mixed = running = _running(last, at, *parts)
+        result = blocks.keep(jnp, top != -jnp.inf, mixed * (1 / total))
+        return (
+            output.at[at].set(result, mode="promise_in_bounds"),
+            lse.at[at].set(top + jnp.log(total), mode="promise_in_bounds"),
+            [x[-1:] for x in running],
+        )
 
     q, _, v = qkv
-    state = (_by_tile(shape.q, q, 1, -jnp.inf), *[_by_tile(shape.q, q, n) for n in (1, v.shape[3])])
-    top, total, mixed = schedule.walk(shape, data, functions, qkv, visit, state)
-    filled = top != -jnp.inf
-    output = blocks.keep(jnp, filled, mixed / total).astype(q.dtype)
-    return shape.q.join(output), shape.q.join(top + jnp.log(total))[..., 0]
+    output, lse = _by_tile(shape.q, q, v.shape[3]), _by_tile(shape.q, q, 1, -jnp.inf)
+    start = [jnp.zeros(1, jnp.int32), lse[:1], jnp.zeros_like(lse[:1]), output[:1]]
+    output, lse, _ = schedule.walk(shape, data, functions, qkv, visit, (output, lse, start))
+    return shape.q.join(output.astype(q.dtype)), shape.q.join(lse)[..., 0]
 
 
 def _forward(shape: Shape, scale: float, *args: Any) -> Any:
