@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from attnmask._arrays import Array, compiling, host_values, kind_of, library_of, target_of
+from attnmask._arrays import Array, compiling, host_values, is_dtensor, kind_of, lasting_tensor, library_of, target_of
 
 Leaf: TypeAlias = Any
 
@@ -34,7 +34,7 @@ class Host(_Values):
     """A private NumPy array. Being a named tuple, it lets `jax.jit` swap in a tracer."""
 
     token: object = None  # stands for the contents in cache keys
-    tensor: Array = None  # the same memory: torch.compile fails on NumPy under inference_mode
+    tensor: Array  # the same memory: torch.compile fails on NumPy under inference_mode
 
     def __reduce__(self) -> tuple[Callable[..., Leaf], tuple[Any, ...]]:
         return (freeze, (self.values,))
@@ -52,10 +52,8 @@ def freeze(array: Array) -> Leaf:
         return xp.asarray(array, copy=True, device=device)
     leaf = Host(_FENCE, np.array(array, order="C"))
     leaf.token = object()
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        with torch.inference_mode(False):
-            leaf.tensor = torch.from_numpy(leaf.values)
+    if sys.modules.get("torch") is not None:
+        leaf.tensor = lasting_tensor(leaf.values)
     leaf.values.flags.writeable = False
     return leaf
 
@@ -67,8 +65,11 @@ def thaw(leaf: Leaf) -> Any:
     if compiling():
         if not isinstance(leaf, Host):
             return leaf
-        return sys.modules["torch"].as_tensor(leaf.values) if leaf.tensor is None else leaf.tensor
+        made = hasattr(leaf, "tensor")  # not if torch was imported after the mask was built
+        return leaf.tensor if made else sys.modules["torch"].as_tensor(leaf.values)
     array = leaf.values if isinstance(leaf, Host) else leaf
+    if type(array) is np.ndarray:
+        return array
     values = host_values(array) if library_of(array) else None
     return array if values is None else values
 
@@ -97,6 +98,11 @@ def whole_number(name: str, value: Any, least: int, hint: str = "") -> int:
 
 def read_array(name: str, data: Any) -> Array:
     """A user's list or array: as NumPy if its values can be read, otherwise as it came."""
+    if is_dtensor(data):
+        raise TypeError(
+            f"{name} is a DTensor, but a mask's data covers the whole sequence and batch on every "
+            "process; pass its full_tensor()"
+        )
     if compiling():
         return sys.modules["torch"].as_tensor(data)
     try:
