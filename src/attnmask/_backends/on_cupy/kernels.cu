@@ -5,17 +5,23 @@ typedef long long Index;
 
 #define load(address) (*(address))
 
-// Runs a statement for this lane's columns `j`, knowing whether each is `visible`.
-#define EACH_CELL(skip_state, ...)                                        \
-  for (Index left = 0; left < columns; left += WIDTH) {                   \
-    const int state = TILE;                                               \
-    if (state == skip_state) continue;                                    \
-    _Pragma("unroll") for (int step = 0; step < WIDTH; step += LANES) {   \
-      const Index j = left + step + threadIdx.x;                          \
-      if (j >= columns) continue;                                         \
-      const bool visible = state == 2 || (state == 1 && (CELL));          \
-      __VA_ARGS__;                                                        \
-    }                                                                     \
+// Runs a statement for each column `j` of this lane, with `visible[n]` and `scores[n]`.
+// A tile's loads come first, so that they are all in flight together.
+#define EACH_CELL(skip_state, ...)                                          \
+  for (Index left = 0; left < columns; left += WIDTH) {                     \
+    const int state = TILE;                                                 \
+    if (state == skip_state) continue;                                      \
+    bool visible[WIDTH / LANES];                                            \
+    ELEMENT scores[WIDTH / LANES];                                          \
+    _Pragma("unroll") for (int n = 0; n < WIDTH / LANES; n++) {             \
+      const Index j = left + n * LANES + threadIdx.x;                       \
+      visible[n] = j < columns && (state == 2 || (state == 1 && (CELL)));   \
+      scores[n] = visible[n] ? x[j * x4] : (ELEMENT)0.f;                    \
+    }                                                                       \
+    _Pragma("unroll") for (int n = 0; n < WIDTH / LANES; n++) {             \
+      const Index j = left + n * LANES + threadIdx.x;                       \
+      if (j < columns) { __VA_ARGS__; }                                     \
+    }                                                                       \
   }
 
 extern "C" __global__ void masked(
@@ -34,16 +40,16 @@ extern "C" __global__ void masked(
   tiles += b * tiles_step;
 
 #if defined(APPLY)
-  EACH_CELL(-1, out[j * o4] = visible ? x[j * x4] : (ELEMENT)fill)
+  EACH_CELL(-1, out[j * o4] = visible[n] ? scores[n] : (ELEMENT)fill)
 #elif defined(IN_PLACE)
-  EACH_CELL(2, if (!visible) out[j * o4] = (ELEMENT)fill)
+  EACH_CELL(2, if (!visible[n]) out[j * o4] = (ELEMENT)fill)
 #else
   // The sum is kept relative to the greatest score so far. That starts at the lowest finite number,
   // so a score of -inf adds 0, and NaN or +inf spoils the row.
   WIDE most = (WIDE)(sizeof(WIDE) == 8 ? -1.7976931348623157e308 : -3.4028234663852886e38);
   WIDE sum = 0;
-  EACH_CELL(0, if (visible) {
-    const WIDE score = (WIDE)x[j * x4];
+  EACH_CELL(0, if (visible[n]) {
+    const WIDE score = (WIDE)scores[n];
     if (score > most) {
       sum *= exp(most - score);
       most = score;
@@ -57,6 +63,6 @@ extern "C" __global__ void masked(
     most = both;
   }
   const WIDE share = sum == 0 ? 0 : 1 / sum;
-  EACH_CELL(-1, out[j * o4] = (ELEMENT)(visible ? exp((WIDE)x[j * x4] - most) * share : 0))
+  EACH_CELL(-1, out[j * o4] = (ELEMENT)(visible[n] ? exp((WIDE)scores[n] - most) * share : 0))
 #endif
 }
