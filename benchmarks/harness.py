@@ -28,6 +28,15 @@ class Case:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Measurement:
+    """A figure that a suite took by itself, and its upper limit if it has one."""
+
+    value: float
+    most: float | None
+    note: str = ""
+
+
 def finish(result, backend):
     """Wait until asynchronous work is done."""
     if backend.library == "jax":
@@ -91,6 +100,10 @@ def duration(seconds):
 
 def run(name, case, backend: Backend, seconds):
     """Time a case. Returns its line of the report, and its worst ratio over its target."""
+    if isinstance(case, Measurement):
+        margin = case.most / max(case.value, 1e-9) if case.most else 1.0
+        goal = f" (at most {case.most:g})" if case.most else ""
+        return _line(backend, name, [f"{case.value:.3g}{goal}", case.note], margin)
     if case.tolerance is not None:
         _compare(case)
     extra = [case.copy] if case.copy else []
@@ -109,6 +122,9 @@ def run(name, case, backend: Backend, seconds):
         margins += [case.most_copies * others[-1] / ours] if case.most_copies else []
     if case.flops:
         parts.append(f"{case.flops / ours / matmul_rate(backend):.0%} of matmul rate")
-    margin = min(margins, default=1.0)
+    return _line(backend, name, [*parts, *case.notes], min(margins, default=1.0))
+
+
+def _line(backend, name, parts, margin):
     verdict = "ok  " if margin >= 1 else "MISS"
-    return f"{verdict} {backend.name} {name}: {'; '.join([*parts, *case.notes])}", margin
+    return f"{verdict} {backend.name} {name}: {'; '.join(filter(None, parts))}", margin

@@ -158,6 +158,12 @@ def is_plain_tensor(x: Array) -> bool:
     return not is_traced() and (type(x) is torch.Tensor or type(x) is torch.nn.Parameter)
 
 
+def is_dtensor(x: object) -> bool:
+    """Whether `x` is a torch tensor that is distributed over a mesh of processes."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(x, module.DTensor)
+
+
 def lasting_tensor(array: np.ndarray) -> Array:
     """A tensor on `array` that may be kept: autograd refuses any made in inference mode."""
     torch = sys.modules["torch"]

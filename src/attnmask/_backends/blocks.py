@@ -20,13 +20,13 @@ def widened(xp: Any, x: Array) -> Array:
     return xp.astype(x, wide_dtype(xp, x.dtype), copy=False)
 
 
-def exponentials(xp: Any, scores: Array) -> tuple[Array, Array, Array]:
+def exponentials(xp: Any, scores: Array, axis: int = -1) -> tuple[Array, Array, Array]:
     """Shifted exponentials, their row sums (1 for a row of -inf), and the log-sum-exp."""
-    top = constant(xp.max(scores, axis=-1, keepdims=True))
+    top = constant(xp.max(scores, axis=axis, keepdims=True))
     filled = top != -math.inf
     weights = xp.exp(scores - keep(xp, filled, top))
-    total = keep(xp, filled, xp.sum(weights, axis=-1, keepdims=True), 1.0)
-    return weights, total, (top + xp.log(total))[..., 0]
+    total = keep(xp, filled, xp.sum(weights, axis=axis, keepdims=True), 1.0)
+    return weights, total, xp.squeeze(top + xp.log(total), axis=axis)
 
 
 def softmax(xp: Any, scores: Array, visible: Array) -> Array:
@@ -68,10 +68,10 @@ def attend(
 def attend_part(xp: Any, q: Array, k: Array, v: Array, visible: Array, scale: float) -> list[Array]:
     """For a running softmax: each row's top score, and its sums of weights and weighted values."""
     q, k, v, scores, _ = _prepare(xp, q, k, v, visible, scale)
-    top = xp.max(scores, axis=-1, keepdims=True)
+    top = xp.max(scores, axis=axis, keepdims=True)
     weights = xp.exp(scores - keep(xp, top != -math.inf, top))
     mixed = _ungrouped(xp, _grouped(xp, weights, k.shape[1]) @ v, q)
-    return [top, xp.sum(weights, axis=-1, keepdims=True), mixed]
+    return [top, xp.sum(weights, axis=axis, keepdims=True), mixed]
 
 
 def row_terms(xp: Any, output: Array, lse: Array, d_output: Array, d_lse: Array) -> list[Array]:

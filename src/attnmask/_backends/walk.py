@@ -11,7 +11,7 @@ from attnmask._arrays import Array, Target
 from attnmask._layout.cells import EVERY
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import Band, Plan, plans
-from attnmask._layout.stencil import Stencils, diagonal_line, from_line
+from attnmask._layout.stencil import Stencils, diagonal_line, from_line, whole_stencil
 
 
 class Block(NamedTuple):
@@ -49,6 +49,21 @@ def cut(schedule: Sequence[Plan], lead: Sequence[int], budget: int | None) -> li
             Block(i, plan, band) for i in _slabs(lead, plan.row, most) for band in plan.bands
         ]
     return result
+
+
+def unplanned(grid: Grid, size: int) -> bool:
+    """Whether an array of `size` cells is done soonest in one step: it is small, or its rows are."""
+    return 0 < size and (
+        size <= 1 << 16
+        or max(grid.q_len, grid.kv_len) <= 128
+        or (grid.q_len <= 16 and not grid.diagonals)
+    )
+
+
+def aligned_stencil(grid: Grid, target: Target, ndim: int) -> np.ndarray:
+    """Every hidden cell, with the batch on the first of `ndim` axes."""
+    hidden = whole_stencil(grid, target)
+    return hidden[0] if len(hidden) == 1 else hidden[(EVERY, *[None] * (ndim - 3))]  # type: ignore[no-any-return]
 
 
 def fit(stencil: Array, block: Block, ndim: int) -> Array:
@@ -110,6 +125,9 @@ def draw(out: np.ndarray, grid: Grid, target: Target) -> None:
         return
     stencils = Stencils(grid, target)
     stack: Any = out.reshape(-1, *size)
+    if out.size <= 1 << 20 or unplanned(grid, out.size):
+        np.logical_not(whole_stencil(grid, target), out=stack)
+        return
     for plan in plans(grid, 256, len(stack)):
         sheet = stack if plan.row is None else stack[plan.row : plan.row + 1]
         for rows, live, dead, mixed, _ in plan.bands:

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from attnmask._arrays import Array, compiling, host_values, is_dtensor, kind_of, lasting_tensor, library_of, target_of
+from attnmask._arrays import (
+    Array,
+    compiling,
+    host_values,
+    is_dtensor,
+    kind_of,
+    lasting_tensor,
+    library_of,
+    target_of,
+)
 
 Leaf: TypeAlias = Any
 

@@ -12,12 +12,16 @@ from attnmask._layout.vectors import is_host
 _PLACES = {"offset": ((0, 1),), "positions": ((0, 2), (1, 2))}  # as `Code.batched`
 
 
+def batched_leaves(formula: Formula, values: list[Any], code: Code | None = None) -> list[int]:
+    """The leaves whose axis 0 is the batch."""
+    leaves = _PLACES.get(formula.placement, ()) + (code or lower(formula.program)).batched
+    return [index for index, ndim in leaves if getattr(values[index], "ndim", 0) == ndim]
+
+
 def batch_of(formula: Formula, values: list[Any], code: Code | None = None) -> int | None:
     """The size of a mask's batch axis, if it has one."""
     batch = None
-    for index, ndim in _PLACES.get(formula.placement, ()) + (code or lower(formula.program)).batched:
-        if getattr(values[index], "ndim", 0) != ndim:
-            continue
+    for index in batched_leaves(formula, values, code):
         size = values[index].shape[0]
         if batch is None or batch == 1:
             batch = size

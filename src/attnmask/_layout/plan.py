@@ -146,6 +146,8 @@ def plans(grid: Grid, height: int, weight: int, *, by_row: bool = True) -> tuple
 def banded_plans(grid: Grid, weight: int, lowest: int, tallest: int) -> tuple[Plan, ...]:
     """Plans for attention. Tall bands suit matrix products, but waste more of a narrow pattern."""
     result = plans(grid, lowest, weight)
+    if grid.q_len <= lowest:
+        return result
     widths = [band.width for plan in result for band in plan.bands]
     height = lowest
     while height < min(tallest, grid.q_len) and 12 * height * len(widths) <= sum(widths):

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from attnmask._arrays import Target, host_values
+from attnmask._arrays import Target, to_host
 from attnmask._layout.cache import CACHE
-from attnmask._layout.cells import cells_at
+from attnmask._layout.cells import EVERY, cells_at
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import Plan
 from attnmask._layout.vectors import Vectors
@@ -43,6 +43,27 @@ def diagonal_stencil(rows: int, columns: int, low: int, high: int) -> np.ndarray
     return hidden
 
 
+def _visible(vectors: Vectors, row: int | None, rows: slice, columns: slice) -> np.ndarray:
+    visible = cells_at(vectors, lambda x, axis: x[:, rows if axis == "q" else columns], row=row)
+    return visible if type(visible) is np.ndarray else to_host(visible)
+
+
+def _vectors(grid: Grid, target: Target) -> Vectors:
+    return Vectors(grid) if grid.on_host else Vectors(grid, target)
+
+
+def whole_stencil(grid: Grid, target: Target) -> np.ndarray:
+    """Every hidden cell, broadcastable to `(batch, q, kv)`: for work too small to plan."""
+    if grid.diagonals is not None:
+        return diagonal_stencil(grid.q_len, grid.kv_len, *grid.diagonals)[None]
+    key = grid.key
+    hidden: np.ndarray | None = CACHE.get(key)
+    if hidden is None:
+        hidden = ~_visible(_vectors(grid, target), None, EVERY, EVERY)
+        CACHE.keep(key, hidden, hidden.nbytes + 256 * len(grid.formula.program))
+    return hidden
+
+
 class Stencils:
     """Makes the stencils of one call. `target` is where a user's function gets its arguments."""
 
@@ -65,7 +86,8 @@ class Stencils:
             return diagonal_stencil(*key)[None]
         hidden: np.ndarray | None = CACHE.get(key)
         if hidden is None:
-            hidden = ~self._visible(plan.row, rows, columns)
+            self._vectors = self._vectors or _vectors(self._grid, self._target)
+            hidden = ~_visible(self._vectors, plan.row, rows, columns)
             CACHE.keep(key, hidden, hidden.nbytes)
         return hidden
 
@@ -80,12 +102,3 @@ class Stencils:
             result = convert(self.hidden(plan, rows, columns), *how)
             CACHE.keep(key, result, result.nbytes)
         return result
-
-    def _visible(self, row: int | None, rows: slice, columns: slice) -> np.ndarray:
-        grid = self._grid
-        if self._vectors is None:
-            self._vectors = Vectors(grid) if grid.on_host else Vectors(grid, self._target)
-        spans = {"q": rows, "k": columns}
-        visible = host_values(cells_at(self._vectors, lambda x, axis: x[:, spans[axis]], row=row))
-        assert visible is not None
-        return visible

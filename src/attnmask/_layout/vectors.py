@@ -17,9 +17,15 @@ class Placed(Protocol):
     values: Any
     q_len: int
     kv_len: int
+    covered: bool
 
     @property
     def code(self) -> Code: ...
+
+    @property
+    def static(self) -> bool: ...
+
+    def start(self, axis: str) -> int | None: ...
 
 
 def is_host(value: Any) -> bool:
@@ -61,6 +67,8 @@ class Vectors:
     def leaf(self, index: int) -> Array:
         """A leaf on the target's device. Ints stay ints."""
         value = self.grid.values[index]
+        if self.target.library == "numpy" and type(value) is np.ndarray:
+            return value
         if value is None or not library_of(value):
             return value
         if self.planning and not is_host(value):
@@ -87,10 +95,12 @@ class Vectors:
     def _integers(self, index: int, per_row: bool = False) -> Array:
         """A leaf as integers with two axes, of which the first is the batch."""
         value = self.leaf(index)
-        if value is None or not library_of(value):
+        if self.target.library == "numpy" and isinstance(value, np.ndarray):
+            value = value.astype(np.int64 if value.itemsize == 8 else np.int32, copy=False)
+        elif library_of(value):
+            value = self.xp.astype(value, self.dtype, copy=False)
+        else:
             return value
-        wide = self.target.library == "numpy" and value.dtype.itemsize == 8
-        value = self.xp.astype(value, np.int64 if wide else self.dtype, copy=False)
         if per_row:
             return self.xp.reshape(value, (value.shape[0] if value.ndim else 1, 1))
         return value if value.ndim == 2 else value[None, :]
@@ -98,6 +108,8 @@ class Vectors:
     def _full(self, value: Any) -> Array:
         if value is None or library_of(value):
             return value
+        if self.target.library == "numpy":
+            return np.array(value, np.int32, ndmin=2)
         return self.xp.full((1, 1), value, dtype=self.dtype, device=self.target.device)
 
     def positions(self, axis: str) -> Array:
@@ -117,13 +129,21 @@ class Vectors:
         if (axis, steps) not in self._sides:
             if not axis:
                 value = self._shared(*steps[0])
-            elif steps:
+            elif not steps:
+                value = self.positions(axis)
+            elif len(steps) == 1 and steps[0][0] == "take" and self._in_order(axis):
+                value, start = self._integers(steps[0][1]), self.grid.start(axis)
+                length = self.grid.kv_len if axis == "k" else self.grid.q_len
+                value = None if value is None else value[:, start : start + length]
+            else:
                 value = self._compute(axis, steps[:-1])
                 value = None if value is None else self._step(value, *steps[-1])
-            else:
-                value = self.positions(axis)
             self._sides[axis, steps] = value
         return self._sides[axis, steps]
+
+    def _in_order(self, axis: str) -> bool:
+        """Whether looking data up by position is just a slice of it."""
+        return self.grid.covered and self.grid.start(axis) is not None  # type: ignore[no-any-return]
 
     def _shared(self, op: str, operand: Any) -> Array:
         if op == "value":

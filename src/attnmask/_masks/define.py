@@ -1,11 +1,13 @@
 """The tools that patterns are defined with, here and in users' code."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import numpy as np
 
-from attnmask._arrays import Array, kind_of, library_of, target_of
-from attnmask._formula.formula import from_rule
+from attnmask._arrays import Array, kind_of, library_of, memoized, target_of
+from attnmask._formula.formula import Formula, from_rule
 from attnmask._formula.leaves import (
     freeze,
     in_range,
@@ -15,9 +17,10 @@ from attnmask._formula.leaves import (
     with_axes,
 )
 from attnmask._formula.terms import Data, Rule
-from attnmask._masks.mask import Mask, pack
+from attnmask._masks.mask import Mask, pack, unpack
 
 TOKENS = "(tokens,) or (batch, tokens)"
+P = ParamSpec("P")
 
 
 def pattern(name: str, rule: Rule, /, *args: Any, keeps: Rule | None = None, **kwargs: Any) -> Mask:
@@ -46,6 +49,37 @@ def pattern(name: str, rule: Rule, /, *args: Any, keeps: Rule | None = None, **k
             words.append(label + repr(value).replace("{", "{{").replace("}", "}}"))
     text = f"{name}({', '.join(words)})"
     return pack(*from_rule(name, text, rule.node, None if keeps is None else keeps.node, shown))
+
+
+def reused(constructor: Callable[P, Mask]) -> Callable[P, Mask]:
+    """Keep the masks that a constructor makes from plain ints, which models ask for every step."""
+    remembered = memoized(constructor)
+
+    @functools.wraps(constructor)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Mask:
+        for value in (*args, *kwargs.values()):
+            if type(value) is not int and value is not None:
+                return constructor(*args, **kwargs)
+        return remembered(*args, **kwargs)
+
+    return call
+
+
+def template(*kinds: str) -> Callable[[Callable[..., Mask]], Callable[..., Mask]]:
+    """Write a pattern's rule once, at import, for data of these `kinds`: "token" or "row"."""
+
+    def decorate(write: Callable[..., Mask]) -> Callable[..., Mask]:
+        slots = [Data(i, per_row=kind == "row") for i, kind in enumerate(kinds)]
+        formula, (_, _, *order) = unpack(write(*slots))
+
+        def fill(*data: Data) -> Mask:
+            home = max([item.home for item in data])
+            own = Formula(formula.program, None, "", home, formula.tree, formula.distance)
+            return pack(own, (None, None, *[data[i].leaf for i in order]))
+
+        return fill
+
+    return decorate
 
 
 def data_from(array: Array, source: Any = None, *, per_row: bool = False) -> Data:

@@ -6,8 +6,8 @@ import numpy as np
 
 from attnmask._arrays import Array, entered, running_sum, target_of
 from attnmask._formula.leaves import in_range, read_integers
-from attnmask._formula.terms import K, Q
-from attnmask._masks.define import TOKENS, data_from, one_of, pattern
+from attnmask._formula.terms import Data, K, Q
+from attnmask._masks.define import TOKENS, data_from, one_of, pattern, template
 from attnmask._masks.mask import Mask
 
 _NAME = "same_document"
@@ -53,11 +53,19 @@ def _from_tokens(name: str, array: Array, source: Any) -> Mask:
         labels = xp.astype(running_sum(xp, xp.astype(array == 0, xp.int32)), xp.int32)
     else:
         labels = _renumber(array) if isinstance(array, np.ndarray) else array
-    label, owned, shown = data_from(labels), data_from(array >= 0), data_from(array, source)
-    rule = (label[Q] == label[K]) & (owned[K] == 1)
-    if name == "ids":
-        return pattern(_NAME, rule, shown)
-    return pattern(_NAME, rule & (owned[Q] == 1), position_ids=shown)
+    rule = _by_ids if name == "ids" else _by_position_ids
+    return rule(data_from(array, source), data_from(labels), data_from(array >= 0))
+
+
+@template("token", "token", "token")
+def _by_ids(ids: Data, label: Data, owned: Data) -> Mask:
+    return pattern(_NAME, (label[Q] == label[K]) & (owned[K] == 1), ids)
+
+
+@template("token", "token", "token")
+def _by_position_ids(position_ids: Data, label: Data, owned: Data) -> Mask:
+    rule = (label[Q] == label[K]) & (owned[K] == 1) & (owned[Q] == 1)
+    return pattern(_NAME, rule, position_ids=position_ids)
 
 
 def _renumber(ids: np.ndarray) -> np.ndarray:
@@ -65,6 +73,9 @@ def _renumber(ids: np.ndarray) -> np.ndarray:
 
     Tiles are judged by their least and greatest label, which says little about unsorted ids.
     """
+    labels = ids.astype(np.int32)
+    if (labels[..., :-1] <= labels[..., 1:]).all() and (labels == ids).all():
+        return labels
     rows = np.atleast_2d(ids)
     starts = np.ones(rows.shape, dtype=bool)
     starts[:, 1:] = rows[:, 1:] != rows[:, :-1]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from attnmask._formula.leaves import whole_number
-from attnmask._formula.terms import ALWAYS, K, Q, Rule
-from attnmask._masks.define import flags_from, one_of, pattern, per_row
+from attnmask._formula.terms import ALWAYS, Data, K, Q, Rule
+from attnmask._masks.define import flags_from, one_of, pattern, per_row, reused, template
 from attnmask._masks.mask import Mask
 
 _CAUSAL = pattern("causal", K <= Q)
@@ -39,6 +39,7 @@ def bidirectional() -> Mask:
     return _BIDIRECTIONAL
 
 
+@reused
 def sliding_window(size: int, *, sinks: int = 0) -> Mask:
     """Causal, over the last `size` keys (the query's own included) and the first `sinks` keys.
 
@@ -58,6 +59,7 @@ def sliding_window(size: int, *, sinks: int = 0) -> Mask:
     return pattern("sliding_window", (K <= Q) & ((K > Q - size) | (K < sinks)), size, sinks=sinks)
 
 
+@reused
 def band(back: int | None, ahead: int | None) -> Mask:
     """Keys from `back` before the query to `ahead` after it. None is unbounded.
 
@@ -106,6 +108,7 @@ def prefix_lm(n: Any = None, *, flags: Any = None) -> Mask:
     return _prefix("prefix_lm", n, flags, lambda prefix: (K <= Q) | prefix)
 
 
+@reused
 def same_chunk(size: int) -> Mask:
     """Each query sees the whole of its own chunk of `size` tokens.
 
@@ -118,6 +121,7 @@ def same_chunk(size: int) -> Mask:
     return pattern("same_chunk", Q // size == K // size, size)
 
 
+@reused
 def block_causal(size: int) -> Mask:
     """Each query sees the whole of its own block of `size` tokens, and all earlier blocks.
 
@@ -130,6 +134,7 @@ def block_causal(size: int) -> Mask:
     return pattern("block_causal", K // size <= Q // size, size)
 
 
+@reused
 def dilated(step: int) -> Mask:
     """Keys a multiple of `step` away from the query, on either side.
 
@@ -168,12 +173,24 @@ def key_padding(valid: Any = None, *, lengths: Any = None, side: str = "right") 
     if side not in ("left", "right"):
         raise ValueError(f'side must be "left" or "right", got {side!r}')
     if one_of("key_padding", valid=valid, lengths=lengths) == "valid":
-        flags = flags_from("valid", valid)
-        return pattern("key_padding", ALWAYS, flags, keeps=flags[K] == 1)
-    counts = per_row(lengths, "lengths")
-    rank = K.then("fits", counts) if side == "right" else K.then("fits", counts).then("from_end")
-    shown = {"side": side} if side == "left" else {}
-    return pattern("key_padding", ALWAYS, keeps=rank < counts, lengths=counts, **shown)
+        return _valid_keys(flags_from("valid", valid))
+    return (_first_keys_valid if side == "right" else _last_keys_valid)(per_row(lengths, "lengths"))
+
+
+@template("token")
+def _valid_keys(valid: Data) -> Mask:
+    return pattern("key_padding", ALWAYS, valid, keeps=valid[K] == 1)
+
+
+@template("row")
+def _first_keys_valid(lengths: Data) -> Mask:
+    return pattern("key_padding", ALWAYS, keeps=K.then("fits", lengths) < lengths, lengths=lengths)
+
+
+@template("row")
+def _last_keys_valid(lengths: Data) -> Mask:
+    keeps = K.then("fits", lengths).then("from_end") < lengths
+    return pattern("key_padding", ALWAYS, keeps=keeps, lengths=lengths, side="left")
 
 
 def neighborhood(grid: int | Sequence[int], kernel: int | Sequence[int]) -> Mask:
@@ -203,6 +220,7 @@ def neighborhood(grid: int | Sequence[int], kernel: int | Sequence[int]) -> Mask
     return pattern("neighborhood", rule, sizes, widths)
 
 
+@reused
 def block_diffusion(length: int, block: int) -> Mask:
     """A noised copy of `length` tokens, then the clean copy, in blocks of `block` tokens.
 

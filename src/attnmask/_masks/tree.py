@@ -6,8 +6,8 @@ import numpy as np
 
 from attnmask._arrays import Array, entered, target_of
 from attnmask._formula.leaves import LIMIT, read_integers
-from attnmask._formula.terms import K, Q
-from attnmask._masks.define import data_from, pattern, per_row
+from attnmask._formula.terms import Data, K, Q
+from attnmask._masks.define import data_from, pattern, per_row, template
 from attnmask._masks.mask import Mask
 
 
@@ -38,11 +38,14 @@ def tree(parents: Any, start: Any = 0) -> Mask:
         raise ValueError(
             f"parents has a cycle: node {node} never reaches a root, whose parent is -1"
         )
-    enter, leave = data_from(enters), data_from(leaves)
-    q, k = (Q - first).clip(-1) + 1, (K - first).clip(-1) + 1  # 0 stands for all before `start`
+    return _tree(data_from(array, parents), first, data_from(enters), data_from(leaves))
+
+
+@template("token", "row", "token", "token")
+def _tree(parents: Data, start: Data, enter: Data, leave: Data) -> Mask:
+    q, k = (Q - start).clip(-1) + 1, (K - start).clip(-1) + 1  # 0 stands for all before `start`
     below = (enter[k] <= enter[q]) & (enter[q] < leave[k])
-    rule = below & ((K <= Q) | (Q >= first))
-    return pattern("tree", rule, data_from(array, parents), start=first)
+    return pattern("tree", below & ((K <= Q) | (Q >= start)), parents, start=start)
 
 
 def _walk(parents: Array) -> tuple[Array, Array]:

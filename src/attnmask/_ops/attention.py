@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from attnmask._arrays import Array, entered, library_of, namespace_named, target_of
+from attnmask._arrays import Array, entered, host_values, library_of, namespace_named, target_of
 from attnmask._backends import backend_for, blocks, portable
 from attnmask._layout.grid import Grid
 from attnmask._masks.mask import Mask, unpack
@@ -122,13 +122,15 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Ar
 
 
 def _merge(xp: Any, outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
-    weights, total, lse = blocks.exponentials(xp, blocks.widened(xp, xp.stack(lses, axis=-1)))
-    weights = weights / total
-    terms = (
-        blocks.keep(xp, part[..., None] != -math.inf, output) * weights[..., i : i + 1]
-        for i, (output, part) in enumerate(zip(outputs, lses, strict=True))
-    )
-    merged = sum(terms, next(terms))
+    stacked = blocks.widened(xp, xp.stack(lses))
+    weights, total, lse = blocks.exponentials(xp, stacked, axis=0)
+    weights, known = (weights / total)[..., None], host_values(stacked)
+    if known is None or (known == -math.inf).any():  # other kernels leave NaN in an empty row
+        filled = stacked[..., None] != -math.inf
+        outputs = [blocks.keep(xp, filled[i, ...], output) for i, output in enumerate(outputs)]
+    merged = outputs[0] * weights[0, ...]
+    for i in range(1, len(outputs)):
+        merged = merged + outputs[i] * weights[i, ...]
     return xp.astype(merged, outputs[0].dtype, copy=False), lse
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from attnmask._arrays import HOST, Array, Target
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
 from attnmask._backends.on_numpy.threads import share, thread_count
-from attnmask._backends.walk import Block, cut, draw, fit, paint
+from attnmask._backends.walk import Block, aligned_stencil, cut, draw, fit, paint, unplanned
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import plans
 from attnmask._layout.stencil import Stencils, clipped, diagonal_stencil
@@ -55,6 +55,8 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
         if high + 1 < kv_len:
             out[..., high + 1 if high >= 0 else 0 :] = fill
         return out
+    if unplanned(grid, scores.size) and (diagonals is None or kv_len <= 64):
+        return _select(out, scores, aligned_stencil(grid, HOST, scores.ndim), fill)
     if out is None:
         transposed = not scores.flags.c_contiguous and scores.mT.flags.c_contiguous
         out = np.empty_like(scores, order="K" if transposed else "C")
@@ -68,6 +70,22 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
         _apply_strokes(mirrored, source, -diagonals[1], -diagonals[0], fill)
     else:
         _apply_blocks(out, scores, grid, fill)
+    return out
+
+
+def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
+    """Mask every cell in one go. Where many matrices share a stencil, bit operations are quicker."""
+    size = scores.itemsize
+    if scores.size < 4 * hidden.size + 4096 or size > 8:
+        if out is None:
+            return np.where(hidden, scores.dtype.type(fill), scores)
+        np.copyto(out, scores)
+        np.copyto(out, fill, "unsafe", hidden)
+        return out
+    out = np.empty_like(scores) if out is None else out
+    keep = np.subtract(hidden, 1, dtype=f"i{size}")
+    bits = np.bitwise_and(scores.view(keep.dtype), keep, out=out.view(keep.dtype))
+    bits |= ~keep & np.array(fill, scores.dtype).view(keep.dtype)
     return out
 
 
@@ -89,7 +107,7 @@ def _apply_strokes(out: Array, scores: Array, low: int, high: int, fill: float) 
     count = out.size // cells
     line = np.full(kv_len, fill, dtype)  # copying a row is quicker than filling with a number
     matrices, rows = max(_TASK // cells, 1), max(_TASK // kv_len // 256, 1) * 256
-    heights = (128, 32) if count < 4 else (128, 32, 16) if q_len > 64 else ()
+    heights = (128, 32) if count < 4 else (128, 32, 16)
 
     def work(tasks: Sequence[tuple[int, int]]) -> None:
         for first, top in tasks:

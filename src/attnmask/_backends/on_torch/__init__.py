@@ -4,13 +4,17 @@ Shortcuts run only on plain tensors. Whatever is traced, transformed or subclass
 torch operations, which every such system understands.
 """
 
+from typing import Any
+
 import torch
 
-from attnmask._arrays import Array, Target, is_plain_tensor
+from attnmask._arrays import Array, Target, is_dtensor, is_plain_tensor, is_traced
 from attnmask._backends import portable
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
 from attnmask._backends.on_torch import autograd, cpu, cpu_attention, gpu, graph
 from attnmask._layout.grid import Grid
+
+_CPU = torch.device("cpu")
 
 
 def _on_cpu(x: Array, grid: Grid) -> bool:
@@ -18,11 +22,26 @@ def _on_cpu(x: Array, grid: Grid) -> bool:
     return bool(is_plain_tensor(x) and x.is_cpu and (grid.diagonals or cpu.can_read(grid)))
 
 
+def _sharded() -> Any:
+    """The DTensor engine, imported on first use: `torch.distributed` is slow to load."""
+    import attnmask._backends.on_torch.sharded as sharded
+
+    return sharded
+
+
+def _defaults_to_cpu() -> bool:
+    """`torch.set_default_device` and `with torch.device(...)` work through a function mode."""
+    return not torch._C._len_torch_function_stack() and torch._C._get_default_device() == "cpu"
+
+
 def build(grid: Grid, target: Target) -> Array:
-    if grid.static:
-        sample = torch.empty(0, dtype=torch.bool, device=target.device)
-        if _on_cpu(sample, grid):
-            return cpu.build(grid)
+    device = target.device
+    if device is None or type(device) is str:
+        on_cpu = device == "cpu" or (device is None and not is_traced() and _defaults_to_cpu())
+    else:
+        on_cpu = device == _CPU
+    if on_cpu and not is_traced() and (grid.diagonals or cpu.can_read(grid)):
+        return cpu.build(grid)
     return portable.build(grid, target)
 
 
@@ -33,6 +52,8 @@ def check_out(scores: Array, out: Array) -> None:
             "leave out= out, or call this under torch.no_grad()"
         )
     if not (is_plain_tensor(out) and is_plain_tensor(scores)):
+        if is_dtensor(scores) or is_dtensor(out):
+            _sharded().check_out(scores, out)
         return
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError("out was made in inference mode and is read-only here; pass a clone")
@@ -49,6 +70,8 @@ def _memory(x: Array) -> Memory:
 
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     if not _on_cpu(scores, grid):
+        if is_dtensor(scores):
+            return _sharded().apply(scores, grid, fill, out)
         return (portable.apply if scores.is_cpu else gpu.apply)(scores, grid, fill, out)
     if (out is None or out is scores) and (
         done := cpu.apply_small(scores, grid, fill, out)
@@ -59,6 +82,8 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
     if not _on_cpu(scores, grid):
+        if is_dtensor(scores):
+            return _sharded().softmax(scores, grid, out)
         return (portable.softmax if scores.is_cpu else gpu.softmax)(scores, grid, out)
     return autograd.softmax(cpu, scores, grid, out)
 
@@ -68,6 +93,8 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
         if not autograd.tracked(q, k, v):
             return cpu_attention.forward(q, k, v, grid, scale)
         return autograd.Attention.apply(q, k, v, cpu_attention, grid, scale)  # type: ignore[no-any-return]
+    if is_dtensor(q) or is_dtensor(k) or is_dtensor(v):
+        return _sharded().attention(q, k, v, grid, scale)  # type: ignore[no-any-return]
     if not q.is_cpu:
         return gpu.attention(q, k, v, grid, scale)
     if graph.can_serve(grid):

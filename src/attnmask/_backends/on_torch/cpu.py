@@ -11,10 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnmask._arrays import Array, Target, namespace_named, wide_dtype
+from attnmask._arrays import Array, Target, lasting_tensor, namespace_named, wide_dtype
 from attnmask._backends import portable
-from attnmask._backends.on_torch.memory import empty
-from attnmask._backends.walk import Block, cut, draw, fit, live_rows, paint, places
+from attnmask._backends.on_torch.memory import advised, empty
+from attnmask._backends.walk import (
+    Block,
+    aligned_stencil,
+    cut,
+    draw,
+    fit,
+    live_rows,
+    paint,
+    places,
+    unplanned,
+)
 from attnmask._layout.cache import CACHE
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import plans
@@ -32,12 +42,6 @@ def can_read(grid: Grid) -> bool:
     return all(map(is_host, grid.values))
 
 
-def _tensor(array: np.ndarray) -> Array:
-    """A tensor that may be cached: autograd refuses to save one made in inference mode."""
-    with torch.inference_mode(False):
-        return torch.from_numpy(array)
-
-
 def _cached(make: Callable[..., Array], *arguments: Any) -> Array:
     key = (make, arguments)
     result = CACHE.get(key)
@@ -48,12 +52,14 @@ def _cached(make: Callable[..., Array], *arguments: Any) -> Array:
 
 
 def _hidden(*area: int) -> Array:
-    return _tensor(diagonal_stencil(*area))
+    return lasting_tensor(diagonal_stencil(*area))
 
 
 def _upside_down(rows: int, columns: int, low: int, high: int) -> Array:
     """A view of one line: strides cannot be negative, so its rows are in reverse order."""
-    return _tensor(diagonal_line(rows, columns, low, high)).as_strided((rows, columns), (1, 1))
+    return lasting_tensor(diagonal_line(rows, columns, low, high)).as_strided(
+        (rows, columns), (1, 1)
+    )
 
 
 def build(grid: Grid) -> Array:
@@ -63,7 +69,7 @@ def build(grid: Grid) -> Array:
     if diagonals is not None and 0 < q_len * kv_len <= 1 << 24:
         return _cached(_upside_down, q_len, kv_len, *diagonals).flip(0).contiguous()
     shape = (q_len, kv_len) if grid.batch is None else (grid.batch, 1, q_len, kv_len)
-    out = empty(torch.empty(0, dtype=torch.bool, device="cpu"), shape)
+    out = advised(torch.empty(shape, dtype=torch.bool, device="cpu"))
     draw(np.from_dlpack(out), grid, CPU)  # .numpy() would forbid resizing
     return out
 
@@ -73,12 +79,12 @@ def _bounds(hidden: np.ndarray, dtype: Any, fill: str) -> Array:
     value = torch.full((), float.fromhex(fill), dtype=dtype, device="cpu")
     bits = value.view(_BITS[dtype.itemsize]).numpy()
     ends = np.iinfo(bits.dtype)
-    ends = np.array([ends.min, ends.max], bits.dtype)[:, None, None, None]
-    return _tensor(ends ^ ((ends ^ bits) * hidden))
+    ends = np.array([ends.min, ends.max], bits.dtype).reshape(2, *[1] * hidden.ndim)
+    return lasting_tensor(ends ^ ((ends ^ bits) * hidden))
 
 
 def _diagonal_bounds(area: Diagonals, dtype: Any, fill: str) -> Array:
-    return _bounds(diagonal_stencil(*area)[None], dtype, fill)[:, 0]
+    return _bounds(diagonal_stencil(*area), dtype, fill)
 
 
 class _Brush:
@@ -105,10 +111,9 @@ class _Brush:
 
 def apply_small(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     """Small inputs and decode steps, in ordinary operations that autograd follows; else None."""
-    if grid.diagonals is None:
-        return None
-    q_len, kv_len, (low, high) = grid.q_len, grid.kv_len, grid.diagonals
-    if q_len == 1:
+    q_len, kv_len, diagonals, size = grid.q_len, grid.kv_len, grid.diagonals, scores.numel()
+    if q_len == 1 and diagonals and size > 2048:
+        low, high = diagonals
         if out is None:
             out = scores.clone()
         if low > 0:
@@ -116,9 +121,12 @@ def apply_small(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
         if high + 1 < kv_len:
             out[..., high + 1 if high >= 0 else 0 :].fill_(fill)
         return out
-    if not 0 < scores.numel() <= _SMALL:
+    if not 0 < size <= _SMALL:
         return None
-    hidden = _cached(_hidden, q_len, kv_len, low, high)
+    if diagonals:
+        hidden = _cached(_hidden, q_len, kv_len, *diagonals)
+    else:
+        hidden = torch.from_numpy(aligned_stencil(grid, CPU, scores.ndim))
     return scores.masked_fill(hidden, fill) if out is None else out.masked_fill_(hidden, fill)
 
 
@@ -132,13 +140,27 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
         out = empty(scores, scores.shape)
     if not scores.numel():
         return out
-    if diagonals and scores.is_contiguous() and out.is_contiguous():
+    short = grid.kv_len <= 256 and unplanned(grid, scores.numel())
+    if diagonals and not short and scores.is_contiguous() and out.is_contiguous():
         _apply_strokes(out, scores, *diagonals, fill)
         return out
+    if unplanned(grid, scores.numel()):
+        return _select(out, scores, aligned_stencil(grid, CPU, scores.ndim), fill)
     lead = scores.shape[:-2]
     count = math.prod(lead)
     blocks = cut(plans(grid, 256 if count < 4 else 128, count), lead, None)
     paint(out, scores, blocks, fill, _Brush(Stencils(grid, CPU), fill).blank)
+    return out
+
+
+def _select(out: Array, scores: Array, hidden: np.ndarray, fill: float) -> Array:
+    """Mask every cell in one go. Making bounds pays only where several matrices share them."""
+    if scores.numel() < 6 * hidden.size:
+        return torch.where(
+            torch.from_numpy(hidden), scores.new_full((), fill), scores.detach(), out=out
+        )
+    low, high = _bounds(hidden, scores.dtype, fill.hex()).unbind()
+    torch.clamp(scores.view(low.dtype), low, high, out=out.view(low.dtype))
     return out
 
 
@@ -186,7 +208,25 @@ def _by_rows(out: Array, x: Array, grid: Grid, transform: Callable[[Array, Block
     return out
 
 
+def _whole_rows(scores: Array, grid: Grid) -> bool:
+    """Whether bands would skip too little to pay for packing them."""
+    return grid.kv_len <= 384 or unplanned(grid, scores.numel())
+
+
+def _masked(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
+    result = apply_small(scores, grid, fill, out)
+    return apply(scores, grid, fill, out) if result is None else result
+
+
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
+    if _whole_rows(scores, grid):
+        weights = _masked(scores, grid, -math.inf, None).contiguous()
+        torch.softmax(weights, -1, out=weights)
+        if math.isnan(weights.select(-1, 0).sum()):  # torch gives NaN for a row of -inf too
+            empty_rows = _masked(scores, grid, -math.inf, None).amax(-1) == -math.inf
+            weights[empty_rows] = 0
+            _masked(weights, grid, 0.0, weights)
+        return portable.deliver(weights, out)
     stencils = Stencils(grid, CPU)
     hide, clear = _Brush(stencils, -math.inf), _Brush(stencils, 0.0)
 
@@ -206,6 +246,9 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
 
 
 def softmax_backward(grad: Array, weights: Array, grid: Grid) -> Array:
+    if _whole_rows(grad, grid):
+        grad = torch._softmax_backward_data(_masked(grad, grid, 0.0, None), weights, -1, grad.dtype)
+        return _masked(grad, grid, 0.0, grad)
     clear = _Brush(Stencils(grid, CPU), 0.0)
 
     def pull_back(packed: Array, block: Block) -> None:

@@ -4,6 +4,8 @@ That kernel adds a bias and multiplies hidden weights, so a hidden NaN would spr
 therefore checked, and any that is not finite is computed again in the portable form.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnmask._arrays import Array, target_of, wide_dtype
+from attnmask._arrays import Array, lasting_tensor, target_of, wide_dtype
 from attnmask._backends import blocks, portable
+from attnmask._backends.on_torch.cpu import CPU
 from attnmask._backends.on_torch.memory import empty
 from attnmask._backends.walk import places
+from attnmask._layout.cache import CACHE
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import Band, Plan, banded_plans
 from attnmask._layout.stencil import Stencils
@@ -22,21 +26,25 @@ from attnmask._layout.vectors import Vectors
 
 _FORWARD = torch._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_NARROW = 64  # with few keys and no bias, the kernel turns a row of NaN scores into zeros
+_RUN = 32  # bands in one call, whose result should still be in cache when it is copied
+_NARROW = 32  # with few keys and no bias, the kernel turns a row of NaN scores into zeros
 
 
-def _bands(q: Array, grid: Grid) -> Iterator[tuple[slice, Plan, Band]]:
-    for plan in banded_plans(grid, q.shape[0] * q.shape[1] * q.shape[3], 64, 256):
-        batch = slice(None) if plan.row is None else slice(plan.row, plan.row + 1)
+def _bands(q: Array, grid: Grid, lowest: int = 64) -> Iterator[tuple[slice, Plan, Band]]:
+    batch, heads, q_len, width = q.shape
+    if q_len <= 128 and grid.kv_len <= 256:
+        lowest = 128  # one call is quicker than two that skip a little
+    for plan in banded_plans(grid, batch * heads * width // 16, lowest, 256):
+        rows = slice(None) if plan.row is None else slice(plan.row, plan.row + 1)
         for band in plan.bands:
-            yield batch, plan, band
+            yield rows, plan, band
 
 
 class _Biases:
-    """Each band's additive mask and empty rows. Consecutive bands of a window share theirs."""
+    """Each band's additive mask and empty rows. Bands with equal cells get the same tensors."""
 
     def __init__(self, q: Array, grid: Grid) -> None:
-        self._stencils = Stencils(grid, target_of(q))
+        self._stencils = Stencils(grid, CPU)
         self._dtype = np.float64 if q.dtype is torch.float64 else np.float32
         self._key: Any = None
         self._last: tuple[Array, Array] = (None, None)
@@ -45,41 +53,44 @@ class _Biases:
         if not band.mixed and band.width >= _NARROW:
             return None, None
         height = band.rows.stop - band.rows.start
-        keys = [(self._stencils.key(plan, band.rows, columns), at) for columns, at in band.mixed]
-        if (height, band.width, keys) != self._key or not all(key for key, _ in keys):
-            self._key, self._last = (height, band.width, keys), self._make(plan, band, height)
+        parts = [(self._stencils.key(plan, band.rows, keys), at.start) for keys, at in band.mixed]
+        key = (self._dtype, height, band.width, *parts) if all(x for x, _ in parts) else None
+        if key is None or key != self._key:
+            self._key, self._last = key, CACHE.get(key) or self._make(plan, band, height, key)
         return self._last
 
-    def _make(self, plan: Plan, band: Band, height: int) -> tuple[Array, Array]:
-        parts = [
-            (self._stencils.hidden(plan, band.rows, columns), at) for columns, at in band.mixed
-        ]
+    def _make(self, plan: Plan, band: Band, height: int, key: Any) -> tuple[Array, Array]:
+        parts = [(self._stencils.hidden(plan, band.rows, keys), at) for keys, at in band.mixed]
         batch = max([len(hidden) for hidden, _ in parts], default=1)
-        bias = np.zeros((batch, height, band.width), self._dtype)
+        bias = np.zeros((batch, 1, height, band.width), self._dtype)
         for hidden, at in parts:
-            np.copyto(bias[:, :, at], -np.inf, where=hidden)
+            np.copyto(bias[:, 0, :, at], -np.inf, where=hidden)
         idle = None
         if sum(at.stop - at.start for _, at in parts) == band.width:  # no key is seen by all
-            rows = bias.max(axis=-1) < 0
-            idle = torch.from_numpy(rows[:, None]) if rows.any() else None
-        return torch.from_numpy(bias[:, None]), idle
+            rows = functools.reduce(np.logical_and, [hidden.all(axis=-1) for hidden, _ in parts])
+            idle = lasting_tensor(rows[:, None]) if rows.any() else None
+        worth_keeping = len(plan.bands) <= 4  # a long plan's biases would only flush the cache
+        return CACHE.keep(key if worth_keeping else None, (lasting_tensor(bias), idle), bias.nbytes)
 
 
 def _for_kernel(x: Array, width: int) -> Array:
     """The kernel needs dense rows, and one width for keys and values."""
     if x.shape[3] < width:
         return torch.nn.functional.pad(x, (0, width - x.shape[3])).contiguous()
-    if x.stride(3) == 1 and x.stride(2) >= width:
+    strides = x.stride()
+    if strides[3] == 1 and strides[2] >= width:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _is_flag(grid: Grid) -> bool:
-    """Whether `is_causal=True` says it all."""
-    diagonals = grid.diagonals
-    return bool(diagonals and diagonals[0] <= -grid.q_len and not diagonals[1]) and (
-        grid.kv_len >= _NARROW and not 192 < grid.q_len < 2048  # there, bands skip more
-    )
+def _flag(grid: Grid) -> bool | None:
+    """`is_causal`, if that alone is exact, and quicker than bands. Then no key is left unseen."""
+    if grid.diagonals is None or grid.kv_len < _NARROW or grid.diagonals[0] > 1 - grid.q_len:
+        return None
+    if grid.diagonals[1] >= grid.kv_len - 1:
+        return False
+    causal = grid.diagonals[1] == 0 and grid.q_len >= grid.kv_len
+    return True if causal and not 192 < grid.q_len < 2048 else None
 
 
 def _finite(*tensors: Array) -> bool:
@@ -87,32 +98,73 @@ def _finite(*tensors: Array) -> bool:
 
 
 def forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
-    width = max(q.shape[3], v.shape[3])
-    output, lse = _fused_forward(*[_for_kernel(x, width) for x in (q, k, v)], grid, scale)
-    if width > v.shape[3]:
-        output = output[..., : v.shape[3]].contiguous()
-    if _finite(output):
+    widths, flag = (q.shape[3], v.shape[3]), _flag(grid)
+    width = max(widths)
+    inputs = _for_kernel(q, width), _for_kernel(k, width), _for_kernel(v, width)
+    if flag is None:
+        output, lse = _banded_forward(*inputs, grid, scale)
+    else:
+        output, lse = _FORWARD(*inputs, 0.0, flag, scale=scale)
+    if width > widths[1]:
+        output = output[..., : widths[1]].contiguous()
+    if flag is not None or _finite(output):
         return output, lse
     with torch.autocast("cpu", enabled=False):
         return portable.attention(q, k, v, grid, scale)
 
 
-def _fused_forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
-    if _is_flag(grid):
-        return _FORWARD(q, k, v, is_causal=True, scale=scale)
+def _banded_forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
+    biases, bands = _Biases(q, grid), list(_bands(q, grid, 32 if grid.diagonals else 64))
+
+    def attend(q: Array, k: Array, v: Array, plan: Plan, band: Band) -> tuple[Array, Array]:
+        bias, idle = biases.of(plan, band)
+        output, lse = _FORWARD(q, k, v, attn_mask=bias, scale=scale)
+        return output, lse if idle is None else lse.masked_fill_(idle, -math.inf)
+
+    def live(x: Array, band: Band) -> Array:
+        return portable.gather(torch, x, band.live) if band.dead else x
+
+    if len(bands) == 1 and bands[0][2].live:
+        _, plan, band = bands[0]
+        return attend(q, live(k, band), live(v, band), plan, band)
     output, lse = empty(q, q.shape), q.new_empty(q.shape[:3], dtype=wide_dtype(torch, q.dtype))
-    biases = _Biases(q, grid)
-    for batch, plan, band in _bands(q, grid):
-        index = (batch, slice(None), band.rows)
+    for run in _alike(bands, grid, q.shape[0]):
+        batch, plan, band = run[0]
+        index = (batch, slice(None), slice(band.rows.start, run[-1][2].rows.stop))
         if not band.live:
             output[index], lse[index] = 0, -math.inf
-            continue
-        keys, values = (portable.gather(torch, x[batch], band.live) for x in (k, v))
-        bias, idle = biases.of(plan, band)
-        output[index], lse[index] = _FORWARD(q[index], keys, values, attn_mask=bias, scale=scale)
-        if idle is not None:
-            lse[index].masked_fill_(idle, -math.inf)
+        elif len(run) == 1:
+            keys, values = (live(x if plan.row is None else x[batch], band) for x in (k, v))
+            output[index], lse[index] = attend(q[index], keys, values, plan, band)
+        else:  # overlapping views make the bands a batch
+            height, span = (
+                band.rows.stop - band.rows.start,
+                slice(band.live[0].start, run[-1][2].live[0].stop),
+            )
+            queries, outputs, lses = (
+                x[index].unflatten(2, (-1, height)).transpose(1, 2) for x in (q, output, lse)
+            )
+            keys, values = (
+                x[:, :, span].unfold(2, band.width, height).transpose(1, 2).mT for x in (k, v)
+            )
+            for row in range(q.shape[0]):
+                outputs[row], lses[row] = attend(queries[row], keys[row], values[row], plan, band)
     return output, lse
+
+
+def _alike(bands: list[Any], grid: Grid, batch: int) -> Iterator[list[Any]]:
+    """Runs of bands that differ only by a shift along the diagonal, as a window's do."""
+
+    def shape(item: tuple[int, Any]) -> Any:
+        number, (_, _, band) = item
+        if grid.diagonals is None or not band.live:
+            return number
+        rows = band.rows
+        return (rows.stop - rows.start, band.live[0].start - rows.start, band.width, number // _RUN)
+
+    for _, group in itertools.groupby(enumerate(bands), shape):
+        run = [item for _, item in group]
+        yield from [run] if len(run) > batch else [[item] for item in run]
 
 
 def backward(
@@ -133,7 +185,7 @@ def backward(
         width = max(q.shape[3], v.shape[3])
         padded = [_for_kernel(x, width) for x in (q, k, v, output, d_output)]
         grads = _fused_backward(padded, lse.masked_fill(lse == -math.inf, 0), grid, scale)
-        if _finite(*grads):
+        if _flag(grid) is not None or _finite(*grads):
             return [g[..., : x.shape[3]].to(x.dtype) for g, x in zip(grads, (q, k, v), strict=True)]
     target = target_of(q)
     vectors, terms = (
@@ -151,8 +203,8 @@ def backward(
 
 def _fused_backward(tensors: list[Array], lse: Array, grid: Grid, scale: float) -> list[Array]:
     q, k, v, output, d_output = tensors
-    if _is_flag(grid):
-        return list(_BACKWARD(d_output, q, k, v, output, lse, 0.0, True, scale=scale))
+    if (flag := _flag(grid)) is not None:
+        return list(_BACKWARD(d_output, q, k, v, output, lse, 0.0, flag, scale=scale))
     biases = _Biases(q, grid)
 
     def block(index: Any, keys: Array, values: Array, plan: Plan, band: Band) -> Any:
@@ -165,9 +217,12 @@ def _fused_backward(tensors: list[Array], lse: Array, grid: Grid, scale: float) 
 
 def _accumulate(q: Array, k: Array, v: Array, grid: Grid, block: Any) -> list[Array]:
     """Sum each band's gradients into one buffer per input, in float32 or better."""
+    bands = list(_bands(q, grid))
+    if len(bands) == 1 and not bands[0][2].dead:
+        return list(block(slice(None), k, v, *bands[0][1:]))
     wide = q.new_empty(0, dtype=wide_dtype(torch, q.dtype))
     d_q, d_k, d_v = (empty(wide, x.shape).zero_() for x in (q, k, v))
-    for batch, plan, band in _bands(q, grid):
+    for batch, plan, band in bands:
         if not band.live:
             continue
         index = (batch, slice(None), band.rows)

@@ -14,8 +14,12 @@ if _ADVICE is not None:
 
 
 def empty(like: Array, shape: Sequence[int]) -> Array:
-    """An ordinary, resizable tensor. Large ones get the advice that NumPy gives for its arrays."""
-    result = like.new_empty(shape)
+    """A new, `advised` tensor with the dtype and device of `like`."""
+    return advised(like.new_empty(shape))
+
+
+def advised(result: Array) -> Array:
+    """An untouched tensor, still ordinary and resizable, with the advice that NumPy gives its own."""
     size = result.nbytes
     if size >= 4 * _HUGE and _ADVICE is not None:
         lead = -result.data_ptr() % mmap.PAGESIZE

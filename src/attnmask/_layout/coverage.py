@@ -1,0 +1,69 @@
+"""Checks that a mask's data and positions fit a sequence, as far as shapes and host values show."""
+
+import numpy as np
+
+from attnmask._formula.code import Demand
+from attnmask._layout.vectors import Placed, Vectors, extent, is_host
+
+
+def check_positions(grid: Placed) -> None:
+    """Refuse `q_positions` and `kv_positions` that are not one for each token."""
+    q, kv = grid.values[:2]
+    for name, array, length in (("q", q, grid.q_len), ("kv", kv, grid.kv_len)):
+        if array is not None and array.shape[-1] != length:
+            raise ValueError(
+                f"{name}_positions has {array.shape[-1]} entries but {name}_len is {length}; "
+                "give one position for each token"
+            )
+    if q is None and grid.code.relates:
+        raise ValueError("this mask depends on the queries, so .at needs q_positions too")
+
+
+def check_coverage(grid: Placed) -> bool:
+    """Refuse data that does not cover the sequence. False if that cannot be told on the host."""
+    covered = True
+    for demand in grid.code.demands:
+        if demand.step[0] in ("fits", "from_end"):
+            _check_lengths(grid, demand)
+        else:
+            covered = _check_extent(grid, demand) and covered
+    return covered
+
+
+def _check_lengths(grid: Placed, demand: Demand) -> None:
+    op, leaf = demand.step
+    if op == "from_end" and grid.start("k") is None:
+        raise ValueError(
+            f'{demand.pattern}(side="left") counts from the last key, which kv_positions hide; '
+            "pass the valid flags of the whole sequence instead"
+        )
+    if op == "fits" and not grid.formula.placement and grid.static and is_host(grid.values[leaf]):
+        most = np.asarray(grid.values[leaf]).max(initial=0)
+        if most > grid.kv_len:
+            raise ValueError(
+                f"{demand.pattern} has lengths that reach {most} tokens but there are only "
+                f"{grid.kv_len} keys; correct them, or place a part of the sequence with .at"
+            )
+
+
+def _check_extent(grid: Placed, demand: Demand) -> bool:
+    (axis, steps), placed = grid.code.sides[demand.source], bool(grid.formula.placement)
+    size, length = extent(demand.step, grid.values), grid.kv_len if axis == "k" else grid.q_len
+    start, known = None if steps else grid.start(axis), True
+    if start is not None:
+        least = most = start + length
+    else:
+        index = Vectors(grid).side(demand.source) if grid.static else None
+        if index is None or not index.size:
+            return False
+        least, most = int(index.max(axis=-1).min()) + 1, int(index.max()) + 1
+        known = bool(index.min() >= 0)
+    if most > size or (not placed and least < size):
+        tokens = size if placed else size + length - (most if most > size else least)
+        raise ValueError(
+            f"{demand.pattern} covers {tokens} tokens, but the "
+            f"{'keys' if axis == 'k' else 'queries'} span {most if placed else length}. Its data is "
+            "indexed by position, so it must cover the whole sequence, cache included; to use a "
+            "part of it, place that with .at"
+        )
+    return known
