@@ -55,12 +55,14 @@ def measure(model, x):
 def main():
     tf.logging.set_verbosity_error()
     torch.manual_seed(0)
-    print(f"{'model':24}{'T':>5}{'verdict':>9}{'passes':>8}{'seconds':>9}{'overhead':>10}")
+    print(f"{'model':24}{'T':>5}{'verdict':>9}{'passes':>8}{'seconds':>9}{'overhead':>10} per pass")
     for name, model, x in cases():
         reports, totals, shares = zip(*(measure(model, x) for _ in range(REPEATS)), strict=True)
+        total, share = statistics.median(totals), statistics.median(shares)
+        each = total * share / (1 + share) / reports[0].passes
         print(
             f"{name:24}{x.shape[1]:5}{reports[0].verdict:>9}{reports[0].passes:8}"
-            f"{statistics.median(totals):9.2f}{statistics.median(shares):10.1%}"
+            f"{total:9.2f}{share:10.1%}{each * 1e3:6.2f} ms"
         )
 
 

@@ -172,6 +172,23 @@ def test_naming_behind_a_function_and_at_the_top():
     assert am.check_causal(lambda x: clean(x).flip(1), ids()).module is None
 
 
+def test_modules_that_hold_and_pass_masks():
+    class Attend(nn.Module):
+        def forward(self, x, mask):
+            return am.masked_softmax(x @ x.mT / 8, mask) @ x + am.attention(x, x, x, mask)
+
+    class Block(nn.Module):
+        def __init__(self, mask):
+            super().__init__()
+            self.mask, self.attend = mask, Attend()
+
+        def forward(self, x):
+            return self.attend(x, self.mask)
+
+    assert am.check_causal(stack(nn.Sequential(Experts(), Block(am.causal()))), ids()).ok
+    assert am.check_causal(stack(Block(am.block_causal(4))), ids()).module == "2.attend"
+
+
 def test_state_that_crosses_documents():
     mask = am.causal() & am.same_document(lengths=[12, 20])
     model = nn.Sequential(nn.Embedding(VOCAB, WIDTH), Apply(lambda x: x.cumsum(1)), nn.Tanh())
@@ -219,9 +236,12 @@ class Stateful(nn.Module):
         self.register_buffer("total", torch.zeros(WIDTH))
         self.codebook = nn.Parameter(torch.zeros(WIDTH))
         self.last, self.steps, self.history = None, 0, []
+        self.caches = [torch.zeros(WIDTH)]
 
     def forward(self, x):
-        out = x + self.total + self.codebook + self.steps + len(self.history)
+        out = (
+            x + self.caches[0].add_(1) + self.total + self.codebook + self.steps + len(self.history)
+        )
         out = out if self.last is None else out + self.last
         self.total += x[0, -1]
         self.codebook.data = self.codebook.data + 1
@@ -247,6 +267,7 @@ def test_everything_is_left_as_it_was(wrap, leaky):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     torch.testing.assert_close([p.grad for p in model[:4].parameters()], gradients, rtol=0, atol=0)
     assert (stateful.last, stateful.steps, stateful.history) == (None, 0, [])
+    assert not stateful.caches[0].any()
     assert x.equal(given) and torch.get_rng_state().equal(state) and torch.is_grad_enabled()
     assert modes == [module.training for module in model.modules()]
     assert not any("forward" in vars(module) for module in model.modules())

@@ -254,6 +254,17 @@ def test_documents(check):
     assert "no mask" in check(mixer(np.ones((T, T))), mask).cause
 
 
+def test_a_model_built_on_this_library(check):
+    mask = am.causal() & am.same_document(documents)
+
+    def model(x, mask=mask):
+        heads = x[:, None, ...]
+        return am.attention(heads, heads, heads, mask)[:, 0, ...]
+
+    assert check(model, mask).ok
+    assert "across documents" in check(lambda x: model(x, am.causal()), mask).cause
+
+
 def test_a_window_reaches_further_with_depth(check):
     model, mask = attention(WINDOW, layers=3), am.sliding_window(3)
     report = check(model, mask, layers=3)

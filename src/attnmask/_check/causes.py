@@ -34,8 +34,8 @@ NO_MASK = (
     "dropped, it is applied after the softmax, or a layer takes statistics over time."
 )
 OFF_BY_ONE = (
-    "off by one: each query sees the next token. Check the mask's diagonal, and pad convolutions on "
-    "the left only."
+    "off by one: each query sees the next token. Check the mask's diagonal, and pad convolutions "
+    "on the left only."
 )
 AHEAD = (
     "each query sees {} tokens ahead. A mask that is off by one gains a token with each layer, and "

@@ -52,25 +52,29 @@ def differ(a: Array, b: Array) -> Flags:
         return np.asarray(to_host(target_of(a).xp.any(a != b, axis=-1)))
 
 
-def distance(a: Array, b: Array) -> tuple[Floats, float]:
-    """Each token's largest change relative to the size of `a`, and the size of `b` likewise.
+def distance(a: Array, b: Array) -> Floats:
+    """Each token's largest change, relative to the largest value of `a` among those that changed.
 
-    A cell that is NaN in `a` shows nothing; any other change to or from a non-finite value is NaN.
+    Constant cells, such as the -1e9 of a banned token, thus do not set the scale. A cell that is
+    NaN in `a` shows nothing; any other change to or from a non-finite value is NaN.
     """
     xp = target_of(a).xp
 
-    def peak(cells: Array, keep: Array) -> Floats:
-        return np.array(to_host(xp.max(xp.where(keep, xp.abs(cells), 0.0), axis=-1)), np.float64)
+    def peak(cells: Array) -> Floats:
+        return np.array(to_host(xp.max(cells, axis=-1)), np.float64)
 
     with exactly(a):
-        moved = (a != b) & (a == a)
-        a, b = (widened(out) if epsilon(out) else xp.astype(out, xp.float32) for out in (a, b))
-        # Constant cells, such as the -1e9 of a banned token, must not set the scale.
-        before, after = (peak(out, moved & xp.isfinite(out)).max() for out in (a, b))
-        scale = before or after or 1.0
-        size = peak(a - b, moved) / scale
-        size[(size == 0) & to_host(xp.any(moved, axis=-1))] = 1e-7  # integers beyond float32
-    return np.where(np.isfinite(size), size, np.nan), float(after / scale)
+        if not epsilon(a):  # float32 cannot tell all large integers apart
+            rough = distance(xp.astype(a, xp.float32), xp.astype(b, xp.float32))
+            return np.asarray(np.maximum(rough, 1e-7 * differ(a, b)))
+        a, b = widened(a), widened(b)
+        size = peak(moves := xp.abs(a - b))
+        if not np.isfinite(size).all():
+            size = peak(moves := xp.where((a != b) & (a == a), moves, 0.0))
+            size[np.isinf(size)] = np.nan
+            a, moves = (xp.where(xp.isfinite(cells), cells, 0.0) for cells in (a, moves))
+        scale = peak(xp.abs(a) * xp.sign(moves)).max()
+    return np.asarray(size / (scale or np.nan_to_num(size).max() or 1.0))
 
 
 def unreadable(out: Array) -> Flags:

@@ -67,9 +67,9 @@ class Meter:
         if fresh and other is not base:
             with exactly(after):
                 other.outputs[self.mode] = target_of(after).xp.asarray(after, copy=True)
-        size, growth = distance(before, after)
+        size = distance(before, after)
         quiet = ~watched | (size <= self.floor(other))
-        return Change(np.where(quiet, 0, size), max(growth, other.gain))
+        return Change(np.where(quiet, 0, size), max(np.nan_to_num(size).max(), other.gain))
 
     def floor(self, sample: Sample) -> float:
         """Large values raise rounding errors, but a tolerance leaves room for the first 100x."""

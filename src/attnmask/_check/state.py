@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -93,10 +94,16 @@ def cupy_generator(cupy: Any) -> Iterator[None]:
         cupy.random.set_random_state(own)
 
 
-def model_state(torch_modules: list[Any], nnx_modules: list[Any]) -> Restore:
-    """Returns a function that makes the modules what they are now."""
-    steps = [_nnx_variables(module) for module in nnx_modules]
-    steps += [step for root in torch_modules for step in _torch_state(root)]
+def model_state(torch_modules: list[Any], nnx_modules: list[Any]) -> tuple[Restore, Restore]:
+    """Functions that make the modules what they are now: their attributes, and their numbers."""
+    modules = [module for root in torch_modules for module in root.modules()]
+    held = [value for module in modules for value in (vars(module), *vars(module).values())]
+    attributes = [_container(value) for value in held if isinstance(value, dict | list)]
+    numbers = [_contents(tensor) for root in torch_modules for tensor in _writable(root)]
+    return _together(attributes), _together([*numbers, *map(_nnx_variables, nnx_modules)])
+
+
+def _together(steps: list[Restore]) -> Restore:
     return lambda: sum(step() for step in steps) > 0
 
 
@@ -113,16 +120,17 @@ def _nnx_variables(module: Any) -> Restore:
     return restore
 
 
-def _torch_state(root: Any) -> Iterator[Restore]:
+def _writable(root: Any) -> list[Any]:
+    """The tensors of a torch module that a forward pass may write to."""
     torch = sys.modules["torch"]
     tensors: dict[int, Any] = {}
     for module in root.modules():
-        yield _container(vars(module))
-        for value in vars(module).values():
-            if isinstance(value, dict | list):
-                yield _container(value)
-        held = (*vars(module).values(), *module.buffers(recurse=False))
-        tensors |= {id(value): value for value in held if isinstance(value, torch.Tensor)}
+        groups = [
+            value for value in vars(module).values() if isinstance(value, dict | list | tuple)
+        ]
+        for value in itertools.chain(vars(module).values(), *map(_inside, groups)):
+            if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
+                tensors[id(value)] = value  # buffers are among these
         if getattr(module, "max_norm", None):  # such an embedding rescales its own weight
             tensors |= {id(value): value for value in module.parameters()}
     if any(map(torch.nn.parameter.is_lazy, [*root.parameters(), *tensors.values()])):
@@ -134,24 +142,22 @@ def _torch_state(root: Any) -> Iterator[Restore]:
     for parameter in sorted(root.parameters(), key=torch.numel):
         if (room := room - parameter.numel() * parameter.element_size()) >= 0:
             tensors[id(parameter)] = parameter
-    for tensor in tensors.values():
-        if tensor.layout == torch.strided and not tensor.is_meta:
-            yield _contents(tensor)
+    return [t for t in tensors.values() if t.layout == torch.strided and not t.is_meta]
 
 
 def _same(now: Any, then: Any) -> bool:
-    return len(now) == len(then) and all(a is b for a, b in zip(now, then, strict=True))
+    return len(now) == len(then) and all(map(operator.is_, now, then))
 
 
 def _container(live: Any) -> Restore:
-    saved = dict(live) if isinstance(live, dict) else list(live)
+    is_dict = isinstance(live, dict)
+    saved: Any = dict(live) if is_dict else list(live)
+    now, then = (live.values(), saved.values()) if is_dict else (live, saved)
 
     def restore() -> bool:
-        if isinstance(live, list):
-            changed, live[:] = not _same(live, saved), saved
-        elif changed := not _same(live.values(), dict.values(saved)):  # type: ignore[arg-type]
+        if changed := bool(live or saved) and not _same(now, then):
             live.clear()
-            live.update(saved)
+            (live.update if is_dict else live.extend)(saved)
         return changed
 
     return restore

@@ -32,15 +32,16 @@ class Subject:
         self.input_name, self.kwargs = keywords(model, x, options)
         self.uses_torch = bool(self.modules) or self.target.library == "torch"
         self._rewind = state.random_state()
-        self._reset = state.model_state(self.modules, nnx_modules)
+        self._rebind, self._refill = state.model_state(self.modules, nnx_modules)
         self.stateful = False  # restoring the model after each pass is paid for only if needed
         self.paths: list[tuple[Any, ...]] = []
         self.passes = 0
         self.responded = np.zeros(self.x.shape[:2], bool)  # whose output has ever moved
 
     def restore(self) -> bool:
+        """Whether the model had changed."""
         self._rewind()
-        return self._reset()
+        return self._rebind() | self._refill()
 
     def run(self, values: Values, *within: AbstractContextManager[Any], dtype: Any = None) -> Array:
         """One forward pass inside the contexts `within`, with the input as `dtype` if given."""
@@ -52,9 +53,12 @@ class Subject:
                 result = self._call(self._as_input(values, dtype))
             return self._as_output(result)
         finally:
-            self._rewind()
-            if self.stateful or within or self.passes == 1:
-                self.stateful |= self._reset() and self.passes == 1
+            if self.stateful or self.passes == 1:
+                self.stateful |= self.restore()
+            else:
+                self._rewind()
+                if within:  # an instrument, or a cache made under it, must not stay behind
+                    self._rebind()
 
     @contextlib.contextmanager
     def _quiet(self) -> Iterator[None]:
