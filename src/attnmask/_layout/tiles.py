@@ -103,7 +103,7 @@ class Tiles:
         if 0 in shape:
             return result
         if self.vectors.target.library != "numpy":
-            return result + self.states(slice(None), slice(None))
+            return result + self.states()
         step = max(1, _CHUNK // (shape[0] * shape[2]))
         for start in range(0, shape[1], step):
             result[:, start : start + step] = self.states(slice(start, start + step))
