@@ -68,10 +68,10 @@ def attend(
 def attend_part(xp: Any, q: Array, k: Array, v: Array, visible: Array, scale: float) -> list[Array]:
     """For a running softmax: each row's top score, and its sums of weights and weighted values."""
     q, k, v, scores, _ = _prepare(xp, q, k, v, visible, scale)
-    top = xp.max(scores, axis=axis, keepdims=True)
+    top = xp.max(scores, axis=-1, keepdims=True)
     weights = xp.exp(scores - keep(xp, top != -math.inf, top))
     mixed = _ungrouped(xp, _grouped(xp, weights, k.shape[1]) @ v, q)
-    return [top, xp.sum(weights, axis=axis, keepdims=True), mixed]
+    return [top, xp.sum(weights, axis=-1, keepdims=True), mixed]
 
 
 def row_terms(xp: Any, output: Array, lse: Array, d_output: Array, d_lse: Array) -> list[Array]:
