@@ -42,7 +42,7 @@ class Memory(NamedTuple):
             "data": (self.address, True),
             "shape": self.shape,
             "strides": self.strides,
-            "typestr": f"|V{self.itemsize}",
+            "typestr": f"|S{self.itemsize}",  # "V" without "descr" crashes NumPy 2.1
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
