@@ -106,7 +106,9 @@ class Outline(NamedTuple):
     @property
     def causal(self) -> bool:
         """Whether the band is the triangle that the frameworks' flags stand for."""
-        return self.low is None and self.high is not None and bool(self.high == 0)
+        if self.low is None and self.high == 0:  # noqa: SIM103 (a branch settles a symbolic bool)
+            return True
+        return False
 
 
 def outline(grid: Grid, target: Target) -> Outline | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import Array, entered, kind_of, target_of
+from attnmask._arrays import Array, entered, kind_of, library_of, target_of
 from attnmask._formula.leaves import read_array, whole_number, with_axes
 from attnmask._formula.terms import K, Q, Rule
 from attnmask._masks.define import data_from, pattern
@@ -22,11 +22,18 @@ def from_dense(array: Any, *, convention: str, heads: int | None = None) -> Mask
 
     `convention` says what the array means, and is never guessed: "visible" (True or 1 may attend:
     SDPA, JAX), "hidden" (True or 1 may not: `nn.MultiheadAttention`) or "additive" (0 may attend,
-    -1000 or less may not). A single row, as in `(batch, 1, 1, kv)`, serves every query.
+    -1000 or less may not). A single row, as in `(batch, 1, 1, kv)`, serves every query. For a
+    `(batch, tokens)` padding mask, use `key_padding`.
     """
     if convention not in ("visible", "hidden", "additive"):
         raise ValueError(
             f'convention must be "visible", "hidden" or "additive", got {convention!r}'
+        )
+    described = isinstance(array, Mask) or type(array).__name__ == "CausalBias"  # has no cells
+    if described or not (library_of(array) or isinstance(array, (list, tuple))):
+        raise TypeError(
+            f"array must be an array or nested lists, got {type(array).__name__}. Get its cells "
+            "first: create_mask(block_mask.mask_mod, ...) for FlexAttention, mask[:, :] for splash"
         )
     values = with_axes(
         "array",
@@ -46,8 +53,9 @@ def from_dense(array: Any, *, convention: str, heads: int | None = None) -> Mask
 
 
 def _visible(values: Array, convention: str) -> Array:
-    """The visible cells. Host values that contradict the convention raise; others are hidden."""
-    kind = kind_of(target_of(values).xp, values.dtype)
+    """The visible cells. A contradiction raises on the host, and elsewhere hides every cell."""
+    xp = target_of(values).xp
+    kind = kind_of(xp, values.dtype)
     if kind == "other" or (kind == "bool" and convention == "additive"):
         raise TypeError(
             f"a {values.dtype} array cannot have convention={convention!r}; an additive mask holds "
@@ -55,21 +63,24 @@ def _visible(values: Array, convention: str) -> Array:
         )
     if kind == "bool":
         return values if convention == "visible" else ~values
-    if isinstance(values, np.ndarray):
-        additive = convention == "additive"
-        fits = (values == 0) | (values <= _WEAKEST_FILL if additive else values == 1)
-        if not fits.all():
-            raise ValueError(
-                f"convention={convention!r} allows only 0 and "
-                + ("large negative values" if additive else "1")
-                + f", but the array holds {values[~fits][0]}. "
-                + (
-                    'Adding 0/1 values hides nothing: they are "visible" or "hidden". A bias is no mask'
-                    if additive
-                    else 'For 0 and -inf, use convention="additive"'
-                )
-            )
-    return values == (1 if convention == "visible" else 0)
+    additive = convention == "additive"
+    fits = (values == 0) | (values <= _WEAKEST_FILL if additive else values == 1)
+    visible = values == (1 if convention == "visible" else 0)
+    if not isinstance(values, np.ndarray):
+        return visible & xp.all(fits)
+    if fits.all():
+        return visible
+    if additive:
+        allowed = "large negative values"
+        remedy = (
+            'Adding 0/1 values hides nothing: they are "visible" or "hidden". A bias is no mask'
+        )
+    else:
+        allowed, remedy = "1", 'For 0 and -inf, use convention="additive"'
+    raise ValueError(
+        f"convention={convention!r} allows only 0 and {allowed}, but the array holds "
+        f"{values[~fits][0]}. {remedy}"
+    )
 
 
 def _one_head(visible: Array, heads: int | None) -> Array:

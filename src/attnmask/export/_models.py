@@ -1,7 +1,7 @@
 """What a transformers model does with a mask of its own, read from its code and its config."""
 
-import functools
 import inspect
+import weakref
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
@@ -16,6 +16,10 @@ _BUILDERS = {
     "create_bidirectional_sliding_window_mask": SLIDING,
     "create_chunked_causal_mask": CHUNKED,
 }
+_SIZES = {SLIDING: "sliding_window", CHUNKED: "attention_chunk_size"}
+# These call a builder, but mix tokens by slot elsewhere, or cannot take what it would give.
+_IRREGULAR = ("esm", "gpt_neo", "longformer", "mobilebert", "mpnet", "nystromformer", "ultrabert")
+_MIXES = "has layers that mix tokens in other ways than masked attention"
 
 
 class Kind(NamedTuple):
@@ -34,21 +38,15 @@ class Model(NamedTuple):
     first_position: int
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+class _Body(NamedTuple):
+    """The facts that lie in a model's modules. Finding them takes a walk, so they are kept."""
+
+    builds: frozenset[str]
+    causal: bool | None
+    first_position: int
 
 
-@functools.lru_cache(maxsize=128)
-def _read(cls: type) -> tuple[frozenset[str], bool]:
-    """The kinds of mask that a module class builds, and whether it takes position ids."""
-    methods = [x for base in cls.__mro__ for x in vars(base).values() if inspect.isfunction(x)]
-    names = {name for method in methods for name in _names(inspect.unwrap(method).__code__)}
-    forwards = [inspect.signature(x).parameters for x in methods if x.__name__ == "forward"]
-    kinds = frozenset(kind for name, kind in _BUILDERS.items() if name in names)
-    return kinds, any("position_ids" in parameters for parameters in forwards)
+_BODIES: "weakref.WeakKeyDictionary[Any, _Body]" = weakref.WeakKeyDictionary()
 
 
 def describe(model: Any) -> Model:
@@ -58,42 +56,72 @@ def describe(model: Any) -> Model:
             f"model must be a transformers model, got {type(model).__name__}; unwrap it (.module), "
             "or for torch's own nn.Transformer use to_transformer"
         )
-    config = model.config.get_text_config()
-
-    def refuse(reason: str, remedy: str = "run one text a row, with its own 2-D mask") -> NoReturn:
-        raise ValueError(f"this {config.model_type} model {reason}; {remedy}")
-
     if model.config.is_encoder_decoder:
-        refuse("has an encoder and a decoder, which one mask cannot describe")
+        _refuse(model.config, "has an encoder and a decoder, which one mask cannot describe")
+    config = model.config.get_text_config()
     if config._attn_implementation not in ("eager", "sdpa"):
-        refuse(
+        _refuse(
+            config,
             f"uses {config._attn_implementation}, which takes no 4-D mask",
             'load it with attn_implementation="sdpa" or "eager"',
         )
-    parts = (part for part in model.modules() if vars(part).get("config") is config)
-    body = next((part for part in parts if _read(type(part))[0]), None)
-    if body is None or "attention_layers" in vars(config):
-        refuse("masks attention in a way of its own, which a 4-D mask does not replace")
-    builds, takes_positions = _read(type(body))
-    if not takes_positions or vars(config).get("alibi") or hasattr(body, "get_rope_index"):
-        refuse("does not take its positions from position_ids")
+    if model not in _BODIES:
+        _BODIES[model] = _inspect(model, config)
+    builds, causal, first_position = _BODIES[model]
     layers = _layers(config, builds)
-    if body._is_stateful or not set(layers) <= builds:
-        refuse("has layers that mix tokens in other ways than masked attention")
-    sizes = {SLIDING: "sliding_window", CHUNKED: "attention_chunk_size"}
+    if not set(layers) <= builds:
+        _refuse(config, _MIXES)
     kinds = [
-        Kind(name, layers.index(name), None if name == FULL else getattr(config, sizes[name]))
+        Kind(name, layers.index(name), None if name == FULL else getattr(config, _SIZES[name]))
         for name in dict.fromkeys(layers)
     ]
-    said = (vars(part)["is_causal"] for part in body.modules() if "is_causal" in vars(part))
-    causal = next(said, None) if vars(config).get("is_causal", True) else False
-    embeddings: Any = body._modules.get("embeddings")
-    after_padding = hasattr(embeddings, "create_position_ids_from_input_ids")  # as in RoBERTa
-    return Model(kinds, causal, embeddings.padding_idx + 1 if after_padding else 0)
+    return Model(kinds, causal if vars(config).get("is_causal", True) else False, first_position)
+
+
+def _refuse(config: Any, reason: str, remedy: str = "run one text a row") -> NoReturn:
+    raise ValueError(f"this {config.model_type} model {reason}; {remedy}")
 
 
 def _layers(config: Any, builds: frozenset[str]) -> list[str]:
-    """Each layer's kind, or the one kind of all layers. A model ignores fields it does not declare."""
+    """Each layer's kind, or the one kind of all. A model ignores fields that it does not declare."""
     if hasattr(type(config), "layer_types") and config.layer_types:
         return list(config.layer_types)
     return [SLIDING if SLIDING in builds and getattr(config, "sliding_window", None) else FULL]
+
+
+def _inspect(model: Any, config: Any) -> _Body:
+    """Find the module that builds the masks, and check that nothing in it gets around them."""
+    import torch
+
+    parts = (part for part in model.modules() if vars(part).get("config") is config)
+    body = next((part for part in parts if _builds(part)), None)
+    if body is None or config.model_type in _IRREGULAR:
+        _refuse(config, "masks attention in a way of its own, which a 4-D mask does not replace")
+    if any(isinstance(part, torch.nn.Conv1d) for part in body.modules()):
+        _refuse(config, _MIXES)
+    forwards = [inspect.signature(x).parameters for x in _methods(body) if x.__name__ == "forward"]
+    spatial = any(hasattr(part, "get_rope_index") for part in model.modules())
+    if not any("position_ids" in x for x in forwards) or vars(config).get("alibi") or spatial:
+        _refuse(config, "does not take its positions from one row of position_ids")
+    said = (vars(part)["is_causal"] for part in body.modules() if "is_causal" in vars(part))
+    table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)  # RoBERTa's positions start after it
+    return _Body(_builds(body), next(said, None), 0 if padding is None else padding + 1)
+
+
+def _methods(module: Any) -> list[Any]:
+    members = [member for base in type(module).__mro__ for member in vars(base).values()]
+    return [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+
+
+def _builds(module: Any) -> frozenset[str]:
+    """The kinds of mask whose builders a module's own code calls."""
+    names = {name for method in _methods(module) for name in _names(method.__code__)}
+    return frozenset(kind for name, kind in _BUILDERS.items() if name in names)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

@@ -79,11 +79,13 @@ def _step(mask: Mask, facts: Model, cache: Any, q_len: int, target: Target) -> _
     past = 0 if cache is None else cache.get_seq_length(layer)
     past = past if isinstance(past, int) or host_values(past) is None else int(past)
     known = isinstance(past, int)
-    if known:
-        kv_len = past + q_len
-    else:
-        past = past.to(target.device)
-        kv_len = max(sum(cache.get_mask_sizes(q_len, kind.layer)) for kind in facts.kinds)
+    kv_len = past + q_len if known else 0
+    if cache is not None:
+        room = min(sum(cache.get_mask_sizes(q_len, kind.layer)) for kind in facts.kinds)
+        if room < kv_len:
+            raise ValueError(f"the cache holds {room} tokens, but this step needs {kv_len}")
+        if not known:
+            past, kv_len = past.to(target.device), sum(cache.get_mask_sizes(q_len, layer))
     q, k = xp.arange(q_len, device=target.device) + past, xp.arange(kv_len, device=target.device)
     formula, leaves = _unplaced(mask, past)
     if not known:
@@ -183,10 +185,6 @@ def _bias(step: _Step, visible: Array, kind: Kind, cache: Any, dtype: Any) -> Ar
     """The additive mask of some layers, as wide as their cache, with no row left empty."""
     xp, (q_len, kv_len) = step.target.xp, visible.shape[1:]
     width, start = (kv_len, 0) if cache is None else cache.get_mask_sizes(q_len, kind.layer)
-    if isinstance(step.past, int) and start + width < kv_len:
-        raise ValueError(
-            f"the cache holds {width} tokens, but this step needs {kv_len}; enlarge it"
-        )
     if start:
         _require(
             ~visible[:, :, :start].any(),
