@@ -75,13 +75,13 @@ HOST = Target("numpy", np, None)
 
 
 def target_of(x: Array) -> Target:
-    """The library and device of an array. A tracer has no device; a sharded array, a whole mesh."""
+    """The library and device of an array. In JAX: none if traced or uncommitted, a mesh if sharded."""
     library = library_of(x)
     if library == "numpy":
         return HOST
     if library == "jax":
         jax = sys.modules["jax"]
-        device = None if isinstance(x, jax.core.Tracer) else x.device
+        device = None if isinstance(x, jax.core.Tracer) or not x.committed else x.device
         if isinstance(device, jax.NamedSharding):
             device = jax.NamedSharding(device.mesh, jax.P())
         elif not isinstance(device, jax.Device):

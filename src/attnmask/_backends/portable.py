@@ -70,7 +70,7 @@ def nothing_seen(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
     no_values = xp.sum(v[:, :, :0, :], axis=(1, 2), keepdims=True)
     no_scores = xp.sum(q[..., :0], axis=-1, keepdims=True) + xp.sum(k[:, :, :0, :])
     lse = xp.full(q.shape[:3], -math.inf, dtype=wide_dtype(xp, q.dtype), device=device)
-    return no_values + no_scores, lse
+    return no_values + no_scores, lse + no_scores[..., 0]
 
 
 def dense_attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:

@@ -187,6 +187,8 @@ class Mask(_Parts):
                 raise TypeError(f"dtype must be floating, got {dtype}; for booleans use .dense")
             batch = () if grid.batch is None else (grid.batch, 1)
             zeros = xp.broadcast_to(zero, (*batch, grid.q_len, grid.kv_len))
+        if target.library == "dask":
+            zeros = zeros.rechunk("auto")
         return backend_for(target.library).apply(zeros, grid, fill_for(xp, zero.dtype, fill), None)
 
     def tiles(self, q_len: int, kv_len: int | None = None, *, size: int = 128) -> Array:

@@ -43,7 +43,7 @@ class _Terms(Vectors):
         axis, steps = form
         self.grid = copy.copy(self.grid)
         self.grid.values = [*self.grid.values[:2], *operands]
-        x = self._positions(axis) if axis else None
+        x = self.positions(axis) if axis else None
         for index, (op, operand) in enumerate(steps, 2):
             if op in _NUMBERS:
                 operand = self._integers(index, per_row=True)

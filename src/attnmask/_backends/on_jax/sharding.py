@@ -54,6 +54,8 @@ def of_attention(q: Array) -> tuple[Any, Any]:
 def place_mask(cells: Callable[[Any], Array], leaves: Any, place: Any) -> Array:
     """`cells(leaves)`, made where `place` says."""
     result = propagated(cells, jax.typeof(0).sharding, leaves)
+    if isinstance(place, NamedSharding) and not place.mesh.explicit_axes:
+        result = jax.lax.with_sharding_constraint(result, place)  # a trace ignores `device_put`
     return result if place is None else jax.device_put(result, place)
 
 
