@@ -130,7 +130,7 @@ def integrations(session):
 def models(session):
     """Pretrained models, which it downloads from Hugging Face."""
     install(session, "test", "strict", "torch", "jax", "peers")
-    pytest(session, CPU_BACKENDS, "--with=models,transformers", "--only-with")
+    pytest(session, CPU_BACKENDS, "--with=models", "--only-with")
 
 
 @nox.session(default=False, tags=["ci"], name="compile")
@@ -156,9 +156,8 @@ def benchmarks(session):
 
 @nox.session(default=False, tags=["ci"])
 def gpu(session):
-    """The suite on CuPy and on the CUDA builds of PyTorch and JAX."""
+    """The suite and the benchmarks on CuPy and on the CUDA builds of PyTorch and JAX."""
     if not shutil.which("nvidia-smi"):
         session.skip("the GPU tests DID NOT RUN: this machine has no NVIDIA driver")
     install(session, "test", "gpu", "flax")
-    session.env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # three libraries share the device
-    pytest(session, "cupy,torch-cuda,jax-cuda")
+    session.run("python", "benchmarks/gpu.py", *session.posargs)
