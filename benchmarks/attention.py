@@ -1,5 +1,6 @@
 """Attention with 8 heads of width 64, in float32."""
 
+from dataclasses import replace
 from functools import partial
 
 import attnmask as am
@@ -64,6 +65,11 @@ def backward(backend, name, length):
     return Case(ours, {"dense": dense}, 5, tolerance=1e-3)
 
 
+def rested(backend, name):
+    """OpenBLAS's threads spin for a while after the peer's products, on cores that ours need."""
+    return replace(forward(backend, name, 4096, False), pause=0.15)
+
+
 def cases(backend):
     if backend.library == "jax":
         return
@@ -74,3 +80,6 @@ def cases(backend):
         yield f"attention {name} 5003", partial(forward, backend, name, 5003, False)
         if backend.library == "torch":
             yield f"attention {name} 4096, backward", partial(backward, backend, name, 4096)
+    if backend.name == "numpy":
+        for name in ("causal", "window", "documents"):
+            yield f"attention {name} 4096, BLAS at rest", partial(rested, backend, name)

@@ -25,6 +25,7 @@ class Case:
     most_copies: float | None = None
     flops: float | None = None  # useful work, compared with the machine's matrix product
     tolerance: float | None = 1e-4  # for comparing results with the peers'; None skips that
+    pause: float = 0.0  # seconds before each sample, in which idle threads stop spinning
     notes: list[str] = field(default_factory=list)
 
 
@@ -49,11 +50,13 @@ def finish(result, backend):
         backend.module.cuda.get_current_stream().synchronize()
 
 
-def medians(functions, backend, seconds):
+def medians(functions, backend, seconds, pause=0.0):
     """Each function's median time per call, from rounds that take turns for about `seconds`."""
     waits = backend.library == "jax" or backend.name in GPU
 
     def sample(function, calls):
+        if pause:
+            time.sleep(pause)
         start = time.perf_counter()
         for _ in range(calls):
             if waits:
@@ -76,7 +79,7 @@ def matmul_rate(backend, rates={}):  # noqa: B006 (measured once per backend)
     """FLOP/s of a large float32 matrix product."""
     if backend not in rates:
         x = backend.asarray(np.ones((1536, 1536)))
-        rates[backend] = 2 * 1536**3 / medians([lambda: x @ x], backend, 0.3)[0]
+        rates[backend] = 2 * 1536**3 / min(medians([lambda: x @ x] * 3, backend, 0.5))
     return rates[backend]
 
 
@@ -107,7 +110,7 @@ def run(name, case, backend: Backend, seconds):
     if case.tolerance is not None:
         _compare(case)
     extra = [case.copy] if case.copy else []
-    ours, *others = medians([case.ours, *case.peers.values(), *extra], backend, seconds)
+    ours, *others = medians([case.ours, *case.peers.values(), *extra], backend, seconds, case.pause)
     times = dict(zip(case.peers, others, strict=False))
     targets = case.target
     if not isinstance(targets, dict):

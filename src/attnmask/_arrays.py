@@ -209,8 +209,8 @@ def to_host(x: Array) -> np.ndarray:
 def kind_of(xp: Any, dtype: Any) -> str:
     """One of "bool", "integral", "real floating" and "other"; NumPy's bfloat16 is floating."""
     if isinstance(dtype, np.dtype):
-        kind = "f" if dtype.kind == "V" and dtype.name == "bfloat16" else dtype.kind
-        return _KINDS.get(kind, "other")
+        bfloat16 = dtype.kind == "V" and dtype.name == "bfloat16"
+        return _KINDS.get("f" if bfloat16 else dtype.kind, "other")
     for kind in ("real floating", "integral", "bool"):
         if xp.isdtype(dtype, kind):
             return kind

@@ -14,6 +14,8 @@ from attnmask._backends import portable
 from attnmask._backends.on_numpy.threads import thread_count
 from attnmask._layout.cache import BUDGET, CACHE
 from attnmask._layout.plan import plans
+from attnmask._layout.stencil import clipped, diagonal_stencil
+from attnmask._layout.strokes import FILL, strokes
 from attnmask._masks.mask import place
 
 IDS = np.sort(np.random.default_rng(0).integers(-1, 9, (2, 1100)))
@@ -64,6 +66,17 @@ def test_diagonal_masks_at_awkward_sizes(xp):
         mask, scores = am.band(back, ahead).at(offset=offset), xp.asarray(values)
         assert np.array_equal(xp.read(am.apply_mask(scores, mask)), expected)
         assert np.array_equal(xp.read(am.apply_mask(scores, mask, out=scores)), expected)
+
+
+def test_strokes_cover_exactly_the_hidden_cells():
+    for rows, columns, low, span in np.random.default_rng(0).integers(1, 50, (3000, 4)).tolist():
+        area = clipped(rows, columns, low - 30, low - 31 + span**2 // 20 + 1)
+        hidden = np.zeros(rows * columns, dtype=bool)
+        for action, offset, shape, strides, stencil in strokes(area, (12, 4), False):
+            view = np.ndarray(shape, bool, hidden, offset, strides)
+            view |= action == FILL or diagonal_stencil(*stencil)
+        gaps = (np.arange(columns) - np.arange(rows)[:, None]).ravel()
+        assert (hidden == ((gaps < area[2]) | (gaps > area[3]))).all(), area
 
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)

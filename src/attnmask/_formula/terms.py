@@ -19,10 +19,7 @@ Side: TypeAlias = tuple[str, tuple[Step, ...]]
 Node: TypeAlias = tuple[Any, ...]
 
 # The steps whose operand is data, and how many axes that data has when it is batched.
-BATCHED_NDIM = {
-    **{"take": 2, "bucket": 2, "value": 1, "minus": 1, "fits": 1},
-    **{"rows": 3, "cols": 3},
-}
+BATCHED_NDIM = {"take": 2, "bucket": 2, "value": 1, "minus": 1, "fits": 1, "rows": 3, "cols": 3}
 
 
 class Data:

@@ -65,7 +65,7 @@ def diagonal_bands(q_len: int, kv_len: int, low: int, high: int, height: int) ->
         start, stop = max(top + low, 0), min(bottom + high, kv_len)
         left, right = min(bottom - 1 + low, stop), max(top + high + 1, start)
         # Test whole squares, whose rows suit vector instructions.
-        left, right = left + (start < left < stop), right - (start < right < stop)
+        start, right = start - (0 < start < left < stop), right - (start < right < stop)
         left, right = max(left, start), min(right, stop)
         runs = [(start, left, MIXED), (left, right, VISIBLE), (right, stop, MIXED)]
         yield _band(slice(top, bottom), runs if left <= right else [(start, stop, MIXED)], kv_len)

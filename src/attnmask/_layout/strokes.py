@@ -4,7 +4,6 @@ The mixed squares of such a plan are all alike and lie along a diagonal, so one 
 them all. Planning that view again with lower bands leaves very few cells to test one by one.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -50,9 +49,13 @@ def _hide(view: Stroke, area: Diagonals, heights: tuple[int, ...], copy: bool) -
             shift = top - span.start
             inner = clipped(height, span.stop - span.start, area[2] + shift, area[3] + shift)
             mixed.append((shift, top, inner))
-    # Equal rectangles on one diagonal are in consecutive bands, so they are evenly spaced.
-    for (shift, inner), group in itertools.groupby(sorted(mixed), lambda x: (x[0], x[2])):
-        tops = [top for _, top, _ in group]
+    runs: list[tuple[int, Diagonals, list[int]]] = []  # equal rectangles in consecutive bands
+    for shift, top, inner in sorted(mixed):
+        if runs and runs[-1][:2] == (shift, inner) and runs[-1][2][-1] + heights[0] == top:
+            runs[-1][2].append(top)
+        else:
+            runs.append((shift, inner, [top]))
+    for shift, inner, tops in runs:
         stack = part(TEST, tops[0], tops[0] - shift, (len(tops), *inner[:2]))
         strides = (*view.strides[:-2], heights[0] * (pitch + 1), pitch, 1)
         yield from _hide(stack._replace(strides=strides), inner, heights[1:], False)

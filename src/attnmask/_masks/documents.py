@@ -109,4 +109,5 @@ def _from_bounds(name: str, array: Array, source: Any) -> Mask:
     edges, total = data_from(bounds), data_from(bounds[..., -1], per_row=True)
     q, k = Q.then("bucket", edges), K.then("bucket", edges)
     rule = (q == k) & (k >= 1) & (K.then("fits", total) < total)
-    return pattern(_NAME, rule, **{name: data_from(array, source)})
+    shown: dict[str, Any] = {name: data_from(array, source)}
+    return pattern(_NAME, rule, **shown)

@@ -107,13 +107,12 @@ def _apply_strokes(out: Array, scores: Array, low: int, high: int, fill: float) 
     count = out.size // cells
     line = np.full(kv_len, fill, dtype)  # copying a row is quicker than filling with a number
     matrices, rows = max(_TASK // cells, 1), max(_TASK // kv_len // 256, 1) * 256
-    heights = (128, 32) if count < 4 else (128, 32, 16)
 
     def work(tasks: Sequence[tuple[int, int]]) -> None:
         for first, top in tasks:
             area = clipped(min(rows, q_len - top), kv_len, low + top, high + top)
             start, taken = first * cells + top * kv_len, min(matrices, count - first)
-            for action, offset, shape, steps, stencil in strokes(area, heights, copy):
+            for action, offset, shape, steps, stencil in strokes(area, (128, 32), copy):
                 where = ((start + offset) * size, (cells * size, *[step * size for step in steps]))
                 part = np.ndarray((taken, *shape), dtype, out, *where)
                 if action == COPY:

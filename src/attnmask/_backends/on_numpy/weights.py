@@ -25,7 +25,7 @@ _LEAST_SUM = 1e-10
 _SERIAL = 1 << 18  # OpenBLAS runs a product of up to this many terms on the calling thread
 
 
-def _keep_bits(hidden: np.ndarray, size: int, by_key: bool) -> np.ndarray:
+def _keep_bits(hidden: np.ndarray, size: int, by_key: bool) -> Array:
     """All ones where visible, to be and-ed with the bits of weights."""
     bits = np.subtract(hidden.mT if by_key else hidden, 1, dtype=f"i{size}", order="C")
     return bits[:, :, None, :] if by_key else bits
@@ -76,12 +76,14 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
 
 
 def _pieces(live: Sequence[slice], side: int, most: int) -> Iterator[tuple[int, int, int]]:
-    """Live keys as `(start, stop, side)`: up to `most` keys, a whole number of products wide."""
-    most = max(most // side, 1) * side
+    """Live keys as `(start, stop, step)`: about `most` keys, in products of `step <= side` keys."""
     for span in live:
-        whole = span.stop - (span.stop - span.start) % side
-        for start in range(span.start, whole, most):
-            yield start, min(start + most, whole), side
+        length = span.stop - span.start
+        fewest = -(-length // side)
+        step = next((length // n for n in range(fewest, fewest + 3) if length % n == 0), side)
+        whole, stride = span.stop - length % step, max(most // step, 1) * step
+        for start in range(span.start, whole, stride):
+            yield start, min(start + stride, whole), step
         if whole < span.stop:
             yield whole, span.stop, span.stop - whole
 
@@ -93,7 +95,9 @@ def _sums(queries: Array, k: Array, v: Array, block: Block, stencils: Stencils) 
     """
     _, plan, band = block
     (*lead, width, group, height), dtype = queries.shape, queries.dtype
-    rows, total, mixed = group * height, 0, 0
+    rows = group * height
+    total: Array = None
+    mixed: Array = None
     queries = queries.reshape(*lead, 1, width, rows)
     side = max(_SERIAL // (rows * max(width, v.shape[-1])), 16)
     for start, stop, step in _pieces(band.live, side, 2 * _IN_CACHE // (rows * lead[0] * lead[1])):
@@ -115,8 +119,14 @@ def _sums(queries: Array, k: Array, v: Array, block: Block, stencils: Stencils) 
                 )
                 part = bits[:, :, first - start : last - start]
                 part &= fit(keep, block, 5)
-        total = total + np.add.reduce(np.ones(step, dtype) @ weights, axis=2)
-        mixed = mixed + np.add.reduce(weights.mT @ values, axis=2)
+        sums = np.ones(stop - start, dtype) @ weights.reshape(*lead, -1, rows)
+        products = weights.mT @ values
+        products = products[:, :, 0] if step == stop - start else np.add.reduce(products, axis=2)
+        if total is None:
+            total, mixed = sums, products
+        else:
+            total += sums
+            mixed += products
     return total, mixed
 
 
@@ -152,7 +162,7 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
                 output[index][odd] = safe[0].reshape(mixed.shape)[odd]
                 lse[index][odd] = safe[1].reshape(odd.shape)[odd]
 
-    schedule = plans(grid, max(64 // group, 16), batch * heads * width)
+    schedule = plans(grid, max(64 // group, 16), batch * heads * width // 16)
     tasks = cut(schedule, (batch, kv_heads), 2 * _IN_CACHE // group)
     cells = sum(b.width * max(b.rows.stop - b.rows.start, 8) for p in schedule for b in p.bands)
     share(work, tasks, thread_count(cells * batch // len(schedule) * heads * width // 8))

@@ -67,7 +67,9 @@ class _Biases:
             np.copyto(bias[:, 0, :, at], -np.inf, where=hidden)
         idle = None
         if sum(at.stop - at.start for _, at in parts) == band.width:  # no key is seen by all
-            rows = functools.reduce(np.logical_and, [hidden.all(axis=-1) for hidden, _ in parts])
+            rows: Array = functools.reduce(
+                np.logical_and, [hidden.all(axis=-1) for hidden, _ in parts]
+            )
             idle = lasting_tensor(rows[:, None]) if rows.any() else None
         worth_keeping = len(plan.bands) <= 4  # a long plan's biases would only flush the cache
         return CACHE.keep(key if worth_keeping else None, (lasting_tensor(bias), idle), bias.nbytes)

@@ -1,0 +1,146 @@
+"""Building masks and applying them to CPU tensors."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnmask._arrays import Array, lasting_tensor
+from attnmask._backends.on_torch.cpu.select import (
+    CPU,
+    Brush,
+    cached,
+    clamp_bounds,
+    diagonal_bounds,
+    hidden_cells,
+)
+from attnmask._backends.on_torch.memory import advised, empty
+from attnmask._backends.walk import (
+    aligned_stencil,
+    cut,
+    draw,
+    paint,
+    unplanned,
+)
+from attnmask._layout.grid import Grid
+from attnmask._layout.plan import plans
+from attnmask._layout.stencil import Stencils, clipped, diagonal_line
+from attnmask._layout.strokes import COPY, FILL, strokes
+
+_SMALL = 1 << 15  # cells that one masked_fill covers sooner than a plan does
+
+
+def _upside_down(rows: int, columns: int, low: int, high: int) -> Array:
+    """A view of one line: strides cannot be negative, so its rows are in reverse order."""
+    return lasting_tensor(diagonal_line(rows, columns, low, high)).as_strided(
+        (rows, columns), (1, 1)
+    )
+
+
+def build(grid: Grid) -> Array:
+    q_len, kv_len, diagonals = grid.q_len, grid.kv_len, grid.diagonals
+    if diagonals is not None and 0 < q_len * kv_len <= _SMALL:
+        return cached(hidden_cells, q_len, kv_len, *diagonals).logical_not()
+    if diagonals is not None and 0 < q_len * kv_len <= 1 << 24:
+        return cached(_upside_down, q_len, kv_len, *diagonals).flip(0).contiguous()
+    shape = (q_len, kv_len) if grid.batch is None else (grid.batch, 1, q_len, kv_len)
+    out = advised(torch.empty(shape, dtype=torch.bool, device="cpu"))
+    draw(np.from_dlpack(out), grid, CPU)  # .numpy() would forbid resizing
+    return out
+
+
+def apply_small(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
+    """Small inputs and decode steps, in ordinary operations that autograd follows; else None."""
+    q_len, kv_len, diagonals, size = grid.q_len, grid.kv_len, grid.diagonals, scores.numel()
+    if q_len == 1 and diagonals and size > 2048:
+        low, high = diagonals
+        if out is None:
+            out = scores.clone()
+        if low > 0:
+            out[..., :low].fill_(fill)
+        if high + 1 < kv_len:
+            out[..., high + 1 if high >= 0 else 0 :].fill_(fill)
+        return out
+    if not 0 < size <= _SMALL:
+        return None
+    if diagonals:
+        hidden = cached(hidden_cells, q_len, kv_len, *diagonals)
+    else:
+        hidden = torch.from_numpy(aligned_stencil(grid, CPU, scores.ndim))
+    return scores.masked_fill(hidden, fill) if out is None else out.masked_fill_(hidden, fill)
+
+
+def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
+    diagonals = grid.diagonals
+    if diagonals and not scores.is_contiguous() and scores.mT.is_contiguous() and out is None:
+        out = empty(scores, scores.mT.shape)
+        _apply_strokes(out, scores.mT, -diagonals[1], -diagonals[0], fill)
+        return out.transpose_(-1, -2)
+    if out is None:
+        out = empty(scores, scores.shape)
+    if not scores.numel():
+        return out
+    short = grid.kv_len <= 256 and unplanned(grid, scores.numel())
+    if diagonals and not short and scores.is_contiguous() and out.is_contiguous():
+        _apply_strokes(out, scores, *diagonals, fill)
+        return out
+    if unplanned(grid, scores.numel()):
+        return _select(out, scores, aligned_stencil(grid, CPU, scores.ndim), fill)
+    lead = scores.shape[:-2]
+    count = math.prod(lead)
+    blocks = cut(plans(grid, 256 if count < 4 else 128, count), lead, None)
+    paint(out, scores, blocks, fill, Brush(Stencils(grid, CPU), fill).blank)
+    return out
+
+
+def _select(out: Array, scores: Array, hidden: np.ndarray, fill: float) -> Array:
+    """Mask every cell in one go. Making bounds pays only where several matrices share them."""
+    if scores.numel() < 6 * hidden.size:
+        return torch.where(
+            torch.from_numpy(hidden), scores.new_full((), fill), scores.detach(), out=out
+        )
+    low, high = clamp_bounds(hidden, scores.dtype, fill.hex()).unbind()
+    torch.clamp(scores.view(low.dtype), low, high, out=out.view(low.dtype))
+    return out
+
+
+def _apply_strokes(out: Array, scores: Array, low: int, high: int, fill: float) -> None:
+    (q_len, kv_len), dtype = out.shape[-2:], out.dtype
+    cells, source, target = q_len * kv_len, scores.storage_offset(), out.storage_offset()
+    count = out.numel() // cells
+    area, copy = clipped(q_len, kv_len, low, high), scores is not out
+    in_cache = count * cells <= 1 << 22
+    if copy and in_cache and area == (q_len, q_len, -q_len, 0):
+        _apply_skewed(out, scores, count, q_len, fill)
+        return
+    heights = (256,) if in_cache else (256, 64)
+    for action, offset, shape, steps, stencil in strokes(area, heights, copy):
+        view = ((count, *shape), (cells, *steps))
+        part = out.as_strided(*view, target + offset)
+        if action == COPY:
+            part.copy_(scores.as_strided(*view, source + offset))
+        elif action == FILL:
+            part.fill_(fill)
+        else:
+            bounds = cached(diagonal_bounds, stencil, dtype, fill.hex())
+            part.view(bounds.dtype).clamp_(*bounds.unbind())
+
+
+def _skewed_bounds(size: int, dtype: Any, fill: str) -> Array:
+    bounds = clamp_bounds(np.arange(2 * size) < size - 1, dtype, fill)
+    return bounds.as_strided((2, size - 1, size + 1), (2 * size, 1, 1))
+
+
+def _apply_skewed(out: Array, scores: Array, count: int, size: int, fill: float) -> None:
+    """A causal square in one operation, since several would pass cached rows between cores.
+
+    Read from its second cell in rows of `size + 1`, cell (i, j) is hidden when `i + j < size - 1`.
+    Bounds that depend on `i + j` alone are a view of one line.
+    """
+    low, high = cached(_skewed_bounds, size, out.dtype, fill.hex()).unbind()
+    out, scores, cells = out.view(low.dtype), scores.view(low.dtype), size * size
+    view = ((count, size - 1, size + 1), (cells, size + 1, 1))
+    rest = [x.as_strided(*view, x.storage_offset() + 1) for x in (scores, out)]
+    torch.clamp(rest[0], low, high, out=rest[1])
+    out.as_strided((count,), (cells,)).copy_(scores.as_strided((count,), (cells,)))
