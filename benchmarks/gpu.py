@@ -100,7 +100,7 @@ def main():
         probe = "from tests.backends import Backend; Backend({!r}).asarray([0]) + 1"
         probes = pool.map(lambda name: run(["-c", probe.format(name)], start + 60), BACKENDS)
         absent = {
-            name: f"DID NOT RUN ({''.join(output.splitlines()[-1:]) or verdict})"
+            name: f"DID NOT RUN ({''.join(output.strip().splitlines()[-1:]) or verdict})"
             for name, (verdict, output) in zip(BACKENDS, probes, strict=True)
             if verdict != "ok"
         }

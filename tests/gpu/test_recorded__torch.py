@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnmask as am
+from attnmask import export
 from attnmask._backends import kernel_inputs
 from attnmask._layout import vectors
 from attnmask._masks.mask import place
@@ -64,6 +65,27 @@ def test_nothing_leaves_the_device_and_launches_do_not_grow(name):
     short, long = (record(operations.MASKS[name], length) for length in (4096, 32768))
     assert short.on_host == long.on_host == []
     assert 0 < len(long.launched) <= len(short.launched)
+
+
+@pytest.mark.parametrize("name", operations.MASKS)
+def test_exporters_too(name):
+    module = torch.nn.MultiheadAttention(8, 2, batch_first=True, device="meta")
+    layer = torch.nn.TransformerEncoderLayer(8, 2, batch_first=True, device="meta")
+    launches = []
+    for length in (4096, 32768):
+        mask = operations.MASKS[name](torch.arange(length, device="meta"))
+        q, x = meta(2, 2, length, 8), meta(2, length, 8, dtype=torch.float32)
+        with Recorder() as recorder:
+            results = [
+                export.to_sdpa(mask, q, q),
+                export.to_multihead_attention(mask, module, x, x),
+                export.to_transformer(mask, layer, x),
+                export.to_flex(mask, length, device="meta").as_tuple(),
+            ]
+        assert all(x.is_meta for x in tree_leaves(results) if torch.is_tensor(x))
+        assert recorder.on_host == []
+        launches.append(len(recorder.launched))
+    assert 0 < launches[1] <= launches[0]
 
 
 def attend(mask, length=32768):

@@ -79,9 +79,11 @@ def inputs(grid: Grid, scores: Array) -> tuple[Source, Inputs]:
     for index in sorted({side for step in code if not isinstance(step, str) for side in step[2:]}):
         vector = vectors.side(index)
         sides[:, index, : vector.shape[1]] = vector
-    steps = (len(vectors.sides) * span, down * across) if batch > 1 else (0, 0)
+    sides_step, tiles_step = (len(vectors.sides) * span, down * across) if batch > 1 else (0, 0)
     source = _source(code, tuple(axis for axis, _ in vectors.sides))
-    return source, Inputs(sides, xp.reshape(tiles, (-1,)), *steps, span, across, 0, 0)
+    return source, Inputs(
+        sides, xp.reshape(tiles, (-1,)), sides_step, tiles_step, span, across, 0, 0
+    )
 
 
 def five_axes(values: tuple[int, ...], filler: int) -> tuple[int, ...]:

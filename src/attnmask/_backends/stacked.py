@@ -65,7 +65,7 @@ def sizes_of(grid: Grid) -> Sizes | None:
         return None
     key = grid.key and ("stacks", grid.key)
     (sizes,) = CACHE.get(key) or CACHE.keep(key, (_measure(grid),), 256 * len(grid.formula.program))
-    return sizes  # type: ignore[no-any-return]
+    return sizes
 
 
 class Stacks:

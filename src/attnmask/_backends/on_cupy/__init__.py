@@ -49,7 +49,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
     with entered(target_of(scores)):
-        return (kernels if _by_kernel(scores, grid) else portable).softmax(scores, grid, out)  # type: ignore[no-any-return]
+        return (kernels if _by_kernel(scores, grid) else portable).softmax(scores, grid, out)
 
 
 attention = stacked.attention  # its caller, which also casts and reshapes, has entered the device

@@ -18,19 +18,19 @@ def tracked(*tensors: Array) -> bool:
 def apply(engine: Any, scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     if not tracked(scores, out):
         return engine.apply(scores, grid, fill, out)
-    result = Apply.apply(scores, engine, grid, fill, out is scores)
+    result = Apply.apply(scores, engine, grid, fill, out is scores)  # type: ignore[no-untyped-call]
     return result if out is scores else portable.deliver(result, out)
 
 
 def softmax(engine: Any, scores: Array, grid: Grid, out: Array) -> Array:
     if not tracked(scores, out):
         return engine.softmax(scores, grid, out)
-    return portable.deliver(Softmax.apply(scores, engine, grid), out)
+    return portable.deliver(Softmax.apply(scores, engine, grid), out)  # type: ignore[no-untyped-call]
 
 
 def _zero_hidden(x: Array, engine: Any, grid: Grid) -> Array:
     if is_plain_tensor(x):
-        return Apply.apply(x, engine, grid, 0.0, False)
+        return Apply.apply(x, engine, grid, 0.0, False)  # type: ignore[no-untyped-call]
     return portable.apply(x, grid, 0.0, None)
 
 

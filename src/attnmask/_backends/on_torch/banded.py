@@ -24,7 +24,8 @@ def no_autocast(x: Array) -> contextlib.AbstractContextManager[Any]:
 
 
 def _fusable(q: Array, scale: float) -> bool:
-    return q.dtype is not torch.float64 and scale > 0 and fused.has_kernels(q.device)
+    fits = max(q.shape[:2]) < 1 << 16  # the batch and the heads are axes of a launch
+    return fits and q.dtype is not torch.float64 and scale > 0 and fused.has_kernels(q.device)
 
 
 def flag(grid: Grid) -> tuple[slice, bool] | None:

@@ -40,4 +40,4 @@ def _compiled() -> Any:
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
     blocks = block_mask(grid, q.device)
-    return (attend if compiling() else _compiled())(q, k, v, blocks, scale)  # type: ignore[no-any-return]
+    return (attend if compiling() else _compiled())(q, k, v, blocks, scale)

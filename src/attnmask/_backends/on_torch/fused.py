@@ -19,7 +19,7 @@ def has_kernels(device: torch.device) -> bool:
     """Whether both kernels run on a device. The meta device follows CUDA, to show what it does."""
     if device.type != "cuda":
         return device.type == "meta"
-    built = torch.version.cuda is not None and torch.backends.cuda.is_flash_attention_available()  # type: ignore[no-untyped-call]
+    built = torch.version.cuda is not None and torch.backends.cuda.is_flash_attention_available()
     return built and torch.cuda.get_device_capability(device) >= (8, 0)
 
 

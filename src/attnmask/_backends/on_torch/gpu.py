@@ -69,7 +69,7 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
         with banded.no_autocast(q):
             return flex_attention.attention(q, k, v, grid, scale)
     if plain:
-        return autograd.Attention.apply(q, k, v, banded, grid, scale)  # type: ignore[no-any-return]
+        return autograd.Attention.apply(q, k, v, banded, grid, scale)  # type: ignore[no-any-return, no-untyped-call]
     if graph.can_serve(grid):
         return graph.attention(q, k, v, grid, scale)
     with banded.no_autocast(q):

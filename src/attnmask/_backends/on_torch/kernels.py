@@ -3,6 +3,9 @@
 A program walks a few rows tile by tile, and reads no hidden score. Indices are 64 bits wide.
 """
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+
 import functools
 import hashlib
 import linecache
