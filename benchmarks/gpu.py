@@ -7,6 +7,7 @@ Exits with 0 if all passed, 1 if a step failed or ran out of time, and 2 if noth
 
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -90,6 +91,10 @@ def report(name, verdict, output):
     return name, verdict
 
 
+def last_error(output):
+    return "".join(re.findall(r"^[\w.]*Error: .{0,90}", output, re.MULTILINE)[-1:])
+
+
 def main():
     start = time.monotonic()
     for module in ("pytest", "numpy", "array_api_compat"):
@@ -100,7 +105,7 @@ def main():
         probe = "from tests.backends import Backend; Backend({!r}).asarray([0]) + 1"
         probes = pool.map(lambda name: run(["-c", probe.format(name)], start + 60), BACKENDS)
         absent = {
-            name: f"DID NOT RUN ({''.join(output.strip().splitlines()[-1:]) or verdict})"
+            name: f"DID NOT RUN ({last_error(output) or verdict})"
             for name, (verdict, output) in zip(BACKENDS, probes, strict=True)
             if verdict != "ok"
         }
