@@ -95,7 +95,10 @@ def _score_cases(backend):
         yield f"build {length}", partial(build, backend, length)
     for shape in ((1024, 1024), (4096, 4096), (12, 1024, 1024), (5, 777, 777)):
         yield f"apply {shape}", partial(apply, backend, shape, "float32", 2)
-    yield "apply (12, 1024, 1024) bfloat16", partial(apply, backend, (12, 1024, 1024), "bfloat16", 2)
+    yield (
+        "apply (12, 1024, 1024) bfloat16",
+        partial(apply, backend, (12, 1024, 1024), "bfloat16", 2),
+    )
     for shape in ((4, 4), (64, 64), (8, 12, 16, 16)):
         yield f"apply tiny {shape}", partial(apply, backend, shape, "float32", 1)
     yield "apply decode step", partial(apply, backend, (8, 12, 1, 2048), "float32", 1, 1500)

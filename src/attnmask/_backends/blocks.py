@@ -23,9 +23,9 @@ def widened(xp: Any, x: Array) -> Array:
 def exponentials(xp: Any, scores: Array, axis: int = -1) -> tuple[Array, Array, Array]:
     """Shifted exponentials, their row sums (1 for a row of -inf), and the log-sum-exp."""
     top = constant(xp.max(scores, axis=axis, keepdims=True))
-    filled = top != -math.inf
-    weights = xp.exp(scores - keep(xp, filled, top))
-    total = keep(xp, filled, xp.sum(weights, axis=axis, keepdims=True), 1.0)
+    weights = xp.exp(scores - keep(xp, top != -math.inf, top))
+    total = xp.sum(weights, axis=axis, keepdims=True)
+    total = keep(xp, total != 0, total, 1.0)  # not by `top`: XLA's max of a row of NaN may be -inf
     return weights, total, xp.squeeze(top + xp.log(total), axis=axis)
 
 

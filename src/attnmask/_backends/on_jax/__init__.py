@@ -1,6 +1,5 @@
 """JAX: each operation is one jitted program, static in the formula and traced in its leaves."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from attnmask._backends.on_jax import host, rolled, sharding, tiled
 from attnmask._backends.on_jax.functions import traced_functions
 from attnmask._backends.on_jax.sharding import TRACED, Machine
 from attnmask._formula.formula import Formula, Leaves
-from attnmask._layout.cells import aligned, cells
+from attnmask._layout.cells import aligned, cells_at
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
 
@@ -31,8 +30,10 @@ def _leaves(grid: Grid) -> Leaves:
     return tuple(grid.values)
 
 
-def _cells(grid: Grid) -> Array:
-    return rolled.cells(grid) if rolled.is_long(grid) else cells(Vectors(grid, TRACED))
+def _cells(grid: Grid, scores: Array = None) -> Array:
+    if rolled.is_long(grid):
+        return rolled.cells(grid)
+    return cells_at(Vectors(grid, TRACED), lambda x, _: sharding.whole_rows(x, scores))
 
 
 def _program(function: Any, grid: Grid) -> Any:
@@ -69,7 +70,7 @@ def check_out(scores: Array, out: Array) -> None:
 
 def _visible(scores: Array, grid: Grid, on_one_cpu: bool) -> Array:
     """The cells, aligned with `scores`. XLA fuses them into the operation that uses them."""
-    visible = _cells(grid)
+    visible = _cells(grid, scores)
     matrices = math.prod(scores.shape[:-2])
     if on_one_cpu and type(matrices) is int and matrices >= 4 * len(visible):
         # There it would work the formula out again for each head. Nothing fuses into a branch.
@@ -108,13 +109,6 @@ def softmax(scores: Array, grid: Grid, out: None) -> Array:
     return _transform(scores, grid, None)
 
 
-def _full_precision(q: Array) -> contextlib.AbstractContextManager[Any]:
-    """Accelerators round float32 factors to fewer bits, unless asked. A user's setting stands."""
-    if q.dtype.itemsize < 4 or jax.config.jax_default_matmul_precision is not None:
-        return contextlib.nullcontext()
-    return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _attention(
     formula: Formula,
@@ -126,8 +120,7 @@ def _attention(
 ) -> Any:
     def run(leaves: Leaves, functions: Any, q: Array, k: Array, v: Array) -> Any:
         grid = Grid(formula, leaves, q.shape[2], k.shape[2])
-        with _full_precision(q):
-            return tiled.attention(q, k, v, grid, functions, scale, machine)
+        return tiled.attention(q, k, v, grid, functions, scale, machine)
 
     return sharding.propagated(run, sharding.of_attention(qkv[0]), leaves, functions, *qkv)
 

@@ -97,7 +97,9 @@ def _shape_for(grid: Grid, batch: int, heads: int, machine: Machine) -> Shape:
     if not machine.cpu:  # with a tile for every band, a sparse mask takes a fixed number of steps
         step = max(rows * q.tiles, _DEVICE_STEP // per_tile)
     step = min(step, rows * q.tiles * kv.tiles)
-    return Shape(q, kv, step, machine, grid.instructions, tuple([axis for axis, _ in grid.code.sides]))
+    return Shape(
+        q, kv, step, machine, grid.instructions, tuple([axis for axis, _ in grid.code.sides])
+    )
 
 
 def prepare(grid: Grid, batch: int, heads: int, machine: Machine) -> tuple[Shape, Data]:

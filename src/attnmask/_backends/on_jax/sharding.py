@@ -45,6 +45,18 @@ def propagated(function: Callable[..., Any], result: Any, *args: Any) -> Any:
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(*args)
 
 
+def whole_rows(vector: Array, scores: Array) -> Array:
+    """Keep all tokens of a vector on every device that holds `scores`, if there are any.
+
+    The compiler would cut it like the queries, and then gather it again for the keys.
+    """
+    mesh = None if scores is None else jax.typeof(scores).sharding.mesh
+    if mesh is None or not mesh.auto_axes or not isinstance(vector, jax.core.Tracer):
+        return vector
+    spec = PartitionSpec(PartitionSpec.UNCONSTRAINED, None)
+    return jax.lax.with_sharding_constraint(vector, NamedSharding(mesh, spec))
+
+
 def of_attention(q: Array) -> tuple[Any, Any]:
     """The shardings of the output and the log-sum-exp: those of the queries."""
     sharding = jax.typeof(q).sharding

@@ -14,20 +14,30 @@ from attnmask._backends.on_jax.sharding import Machine, varying_like
 from attnmask._layout.grid import Grid
 
 
+def _precision(q: Array) -> str | None:
+    """Accelerators round float32 factors to fewer bits, unless asked. A user's setting stands."""
+    chosen: str | None = jax.config.jax_default_matmul_precision
+    return chosen or ("highest" if q.dtype.itemsize >= 4 else None)
+
+
 def attention(
     q: Array, k: Array, v: Array, grid: Grid, functions: Any, scale: float, machine: Machine
 ) -> tuple[Array, Array]:
+    precision = _precision(q)
     if not grid.static or not all(type(n) is int for n in q.shape):  # symbolic, in `jax.export`
-        return portable.dense_attention(q, k, v, grid, scale)
+        with jax.default_matmul_precision(precision):
+            return portable.dense_attention(q, k, v, grid, scale)
     shape, data = schedule.prepare(grid, len(q), q.shape[1], machine)
     if shape.q.tiles == shape.kv.tiles == 1 and (machine.spread or shape.step == len(q)):
         rows = jnp.arange(len(data.states))
         visible = schedule.cells(shape, data, functions, rows, 0 * rows, 0 * rows)
-        output, lse = blocks.attend(jnp, q, k, v, visible, scale)
+        with jax.default_matmul_precision(precision):
+            output, lse = blocks.attend(jnp, q, k, v, visible, scale)
         return output.astype(q.dtype), lse
 
     def run(data: Data, *qkv: Array) -> Any:
-        return _attend(shape, scale, data, functions, *varying_like(qkv, qkv, data, functions))
+        qkv = varying_like(qkv, qkv, data, functions)
+        return _attend(shape, scale, precision, data, functions, *qkv)
 
     if not machine.spread:
         return run(data, q, k, v)  # type: ignore[no-any-return]
@@ -76,14 +86,17 @@ def _running(last: list[Array], at: Array, top: Array, *sums: Array) -> list[Arr
     ]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(shape: Shape, scale: float, data: Data, functions: Any, *qkv: Array) -> Any:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _attend(
+    shape: Shape, scale: float, precision: Any, data: Data, functions: Any, *qkv: Array
+) -> Any:
+    @jax.default_matmul_precision(precision)
     def visit(state: Any, step: Step) -> Any:
         output, lse, last = state
         at = step.rows * shape.q.tiles + step.bands
         parts = blocks.attend_part(jnp, *_tiles(shape, step, *qkv), step.visible, scale)
         _, top, total, mixed = running = _running(last, at, *parts)
-        result = blocks.keep(jnp, top != -jnp.inf, mixed * (1 / total))
+        result = blocks.keep(jnp, total != 0, mixed * (1 / total))  # XLA's max may drop a NaN
         return (
             output.at[at].set(result, mode="promise_in_bounds"),
             lse.at[at].set(top + jnp.log(total), mode="promise_in_bounds"),
@@ -97,16 +110,17 @@ def _attend(shape: Shape, scale: float, data: Data, functions: Any, *qkv: Array)
     return shape.q.join(output.astype(q.dtype)), shape.q.join(lse)[..., 0]
 
 
-def _forward(shape: Shape, scale: float, *args: Any) -> Any:
-    results = _attend(shape, scale, *args)
+def _forward(shape: Shape, scale: float, precision: Any, *args: Any) -> Any:
+    results = _attend(shape, scale, precision, *args)
     return results, (args, results)
 
 
-def _backward(shape: Shape, scale: float, saved: Any, cotangents: Any) -> Any:
+def _backward(shape: Shape, scale: float, precision: Any, saved: Any, cotangents: Any) -> Any:
     (data, functions, *qkv), results = saved
     terms = blocks.row_terms(jnp, *results, *cotangents)
     axes = (shape.q, shape.kv, shape.kv)
 
+    @jax.default_matmul_precision(precision)
     def visit(grads: Any, step: Step) -> Any:
         rows = [shape.q.take(x, step.rows, step.bands) for x in terms]
         parts = blocks.attend_backward(jnp, *_tiles(shape, step, *qkv), step.visible, scale, rows)

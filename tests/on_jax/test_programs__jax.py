@@ -1,0 +1,132 @@
+"""Build, apply and softmax as compiled programs, and the two ways round the compiler."""
+
+import random
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import attnmask as am
+from attnmask._backends import on_numpy
+from attnmask._backends.on_jax import host, rolled
+
+
+@pytest.mark.parametrize("operation", [am.apply_mask, am.masked_softmax])
+def test_new_values_do_not_trace_again(operation):
+    traces, scores = [], jnp.zeros((2, 4, 2, 4))
+
+    @jax.jit
+    def program(mask):
+        traces.append(1)
+        return operation(scores, mask)
+
+    for ids, length, offset, wanted in (
+        ([0, 0, 1, 1], 4, 2, [[0, 0, 1, 0], [0, 0, 1, 1]]),
+        ([5, 5, 5, 2], 2, 1, [[1, 1, 0, 0], [1, 1, 0, 0]]),
+    ):
+        mask = am.causal() & am.same_document([ids] * 2) & am.key_padding(lengths=length)
+        result = program(mask.at(offset=offset))[1, 3]
+        assert (result >= (0 if operation is am.apply_mask else 0.1)).tolist() == wanted
+    assert len(traces) == 1
+
+
+def test_a_mask_made_before_jax_is_imported():
+    code = (
+        "import attnmask as am; mask = am.same_document([0, 0, 1]) & am.causal(); import jax;"
+        "print(jax.jit(am.apply_mask)(jax.numpy.zeros((3, 3)), mask).ravel().tolist().count(0))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "4"
+
+
+def test_gradients_are_zero_at_hidden_scores_and_finite_in_empty_rows():
+    scores = jnp.array([[0, 0, np.nan], [np.inf, 200, 0]])
+    mask = am.from_dense([[1, 1, 0], [0, 0, 0]], convention="visible")
+    first = jax.grad(lambda x: am.masked_softmax(x, mask)[:, 0].sum())
+    assert first(scores).tolist() == [[0.25, -0.25, 0], [0, 0, 0]]
+    pushed = jax.jvp(lambda x: am.apply_mask(x, mask), (scores,), (jnp.ones((2, 3)),))[1]
+    assert pushed.tolist() == [[1, 1, 0], [0, 0, 0]]
+
+
+def test_vmap_over_offsets():
+    rows = jax.vmap(lambda at: am.apply_causal_mask(jnp.ones((1, 3)), offset=at, fill=0))
+    assert rows(jnp.arange(3))[:, 0].tolist() == np.tri(3).tolist()
+
+
+def test_what_traced_data_does_not_cover_is_hidden():
+    build = jax.jit(lambda ids, at: am.same_document(ids).at(offset=at).dense(2, 3))
+    assert build(jnp.zeros(3, int), 2).tolist() == [[True] * 3, [False] * 3]
+
+
+def test_the_sign_of_a_zero_fill_is_kept():
+    signs = [np.signbit(am.apply_causal_mask(jnp.ones((2, 2)), fill=x)[0, 1]) for x in (0.0, -0.0)]
+    assert signs == [False, True]
+
+
+def test_a_function_sees_todays_closure():
+    keys = [1]
+    mask = am.from_function(lambda q, k: k < keys[0])
+    for keys[0] in (1, 2):
+        assert am.apply_mask(jnp.ones((3, 3)), mask, fill=0).sum() == 3 * keys[0]
+        assert mask.dense(3, xp=jnp).sum() == 3 * keys[0]
+
+
+def test_export_with_a_dynamic_length():
+    def model(x):
+        weights = am.masked_softmax(am.apply_causal_mask(x @ x.mT), am.sliding_window(2))
+        return weights @ x, am.attention(x, x, x, am.sliding_window(2), scale=1)
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, t, 2"), jnp.float32)
+    x = oracle.qkv(0, 1, 5, 5, width=2)[0]
+    wanted = oracle.attention(x, x, x, np.eye(5, dtype=bool) | np.eye(5, k=-1, dtype=bool), 1)[0]
+    for got in jax.export.export(jax.jit(model))(spec).call(x):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("mask", [am.causal(), am.from_function(lambda q, k: q > k)], ids=repr)
+def test_a_mask_too_large_fails_at_once(mask):
+    for make in (mask.dense, mask.additive):
+        with pytest.raises((MemoryError, jax.errors.JaxRuntimeError)):
+            make(1 << 25, xp=jnp)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_large_eager_results_come_from_numpy_and_act_like_any_other(dtype, monkeypatch):
+    calls, apply = [], on_numpy.apply
+    monkeypatch.setattr(host, "_APPLY_BYTES", 0)
+    monkeypatch.setattr(on_numpy, "apply", lambda *args: calls.append(apply(*args)) or calls[-1])
+    scores, mask = jnp.ones((2, 200, 200), dtype), am.causal() & am.key_padding(lengths=[9, 150])
+    masked = am.apply_mask(scores, mask)
+    assert masked.unsafe_buffer_pointer() == calls[0].ctypes.data
+    assert (masked.dtype, masked.committed) == (scores.dtype, scores.committed)
+    wanted = np.array(jax.jit(lambda: am.apply_mask(scores, mask))())
+    assert len(calls) == 1
+    for donated in (scores, masked):
+        result = jax.jit(jnp.negative, donate_argnums=0)(donated)
+    np.testing.assert_array_equal(-result, wanted)
+
+
+def test_a_traced_build_is_no_constant():
+    assert not jax.make_jaxpr(lambda: am.build_causal_mask(1024, xp=jnp))().consts
+    np.testing.assert_array_equal(am.build_causal_mask(1024, xp=jnp), np.tri(1024, dtype=bool))
+
+
+def test_every_pattern_in_one_long_formula():
+    """Traced data, in the loops that stand in for a formula written out."""
+    patterns = oracle.Patterns(random.Random(3), 140, 2)
+    names = [name for name in oracle.NAMES if name not in ("tree", "bidirectional")]
+    spec = patterns.causal()
+    for first, second, third in zip(names, names[1:] + names, names[5:] + names, strict=False):
+        a, b, c = (getattr(patterns, name)() for name in (first, second, third))
+        spec = (spec | (a & b)) & ~(c & patterns.dilated() & ~a)
+    keys = [list(range(140))] * 2
+    mask, cells = spec.mask.at(offset=5), spec.cells([range(5, 140)] * 2, keys)
+    assert rolled.is_long(am._masks.mask.place(mask, 135, 140))
+    assert 0.02 < cells.mean() < 0.98
+    qkv = oracle.qkv(0, 2, 135, 140)
+    got, output = jax.jit(lambda m, *x: (m.dense(135, 140), am.attention(*x, m)))(mask, *qkv)
+    np.testing.assert_array_equal(got, cells)
+    np.testing.assert_allclose(output, oracle.attention(*qkv, cells)[0], atol=1e-5)
