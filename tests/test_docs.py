@@ -13,7 +13,7 @@ import attnmask as am
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(?:<!-- needs: ([\w ,-]+) -->\n+)?```python\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:<!-- needs: ([\w ,-]+) -->\n+)?```(?:python|pycon)\n(.*?)```", re.DOTALL)
 
 
 def snippets():

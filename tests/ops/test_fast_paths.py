@@ -96,6 +96,17 @@ def test_a_long_sparse_mask_is_planned_in_groups():
     np.testing.assert_allclose(am.attention(q, k, v, mask)[:, :, rows[:, 0]], expected, atol=1e-5)
 
 
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize("width", [1, 64])
+def test_sparse_attention_holds_no_square(xp, width):
+    x, mask = xp.asarray(np.ones((1, 8000, width))), am.same_document(np.arange(8000) // 100)
+    tracemalloc.start()  # sees stencils and biases, which are NumPy's for torch too
+    am.attention(x, x, x, mask)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8000**2 // 8
+
+
 def test_apply_needs_little_beyond_its_output():
     scores = np.zeros((3000, 3000), np.float32)
     tracemalloc.start()

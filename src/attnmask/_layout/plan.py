@@ -119,7 +119,7 @@ def _tiled_bands(grid: Grid, height: int, by_row: bool) -> list[list[Band]]:
 def plans(grid: Grid, height: int, weight: int, *, by_row: bool = True) -> tuple[Plan, ...]:
     """Plans with bands of `height` rows, for an operation that does `weight` work per cell."""
     q_len, kv_len, diagonals = grid.q_len, grid.kv_len, grid.diagonals
-    work, batch = weight * q_len * kv_len, grid.batch or 1
+    work, batch = max(weight, 1) * q_len * kv_len, grid.batch or 1
     tiny = diagonals is None and (work <= TINY or max(q_len, kv_len) <= _SHORT)
     by_row = (
         by_row and batch > 1 and not tiny and work // batch >= _ROW_WORK and kv_len > 2 * _SHORT

@@ -99,26 +99,22 @@ def _sums(queries: Array, k: Array, v: Array, block: Block, stencils: Stencils) 
     total: Array = None
     mixed: Array = None
     queries = queries.reshape(*lead, 1, width, rows)
+    how = (_keep_bits, dtype.itemsize, True)
+    tests = [
+        (x, fit(stencils.converted(plan, band.rows, x, *how), block, 5)) for x, _ in band.mixed
+    ]
     side = max(_SERIAL // (rows * max(width, v.shape[-1])), 16)
     for start, stop, step in _pieces(band.live, side, 2 * _IN_CACHE // (rows * lead[0] * lead[1])):
         keys = k[:, :, start:stop].astype(dtype, copy=False).reshape(*lead, -1, step, width)
         values = v[:, :, start:stop].astype(dtype, copy=False).reshape(*keys.shape[:-1], -1)
         weights = keys @ queries
         np.exp(weights, out=weights)
-        for columns, _ in band.mixed:
+        for columns, keep in tests:
             first, last = max(columns.start, start), min(columns.stop, stop)
             if first < last:
-                keep = stencils.converted(
-                    plan, band.rows, columns, _keep_bits, dtype.itemsize, True
-                )
                 bits = weights.view(keep.dtype).reshape(*lead, -1, group, height)
-                keep = (
-                    keep
-                    if keep.shape[1] == 1
-                    else keep[:, first - columns.start : last - columns.start]
-                )
-                part = bits[:, :, first - start : last - start]
-                part &= fit(keep, block, 5)
+                part, left = bits[:, :, first - start : last - start], columns.start
+                part &= keep if keep.shape[-3] == 1 else keep[..., first - left : last - left, :, :]
         sums = np.ones(stop - start, dtype) @ weights.reshape(*lead, -1, rows)
         products = weights.mT @ values
         products = products[:, :, 0] if step == stop - start else np.add.reduce(products, axis=2)
