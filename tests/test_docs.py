@@ -37,7 +37,7 @@ def test_snippets(blocks, tmp_path, monkeypatch):
     names = {"__name__": "snippet"}
     for code in blocks:
         if code.startswith(">>>"):
-            names = run_examples(code, names)
+            names = run_examples(code.replace("\n\n", "\n<BLANKLINE>\n"), names)
         else:
             exec(compile(code, "<snippet>", "exec"), names)
 
