@@ -32,7 +32,7 @@ def square(n, batch, array=lambda values: values, formulas=20):
 
 
 def placed(count, n, array=lambda values: values):
-    """Random placed formulas: the mask, its cells, and the cells where a query meets its own key."""
+    """Random placed formulas: the mask, its cells, and those where a query meets its own key."""
     for seed in range(count):
         draws = []
         for own in (False, True):

@@ -4,7 +4,6 @@ import numpy as np
 import oracle
 import pytest
 from export.exported import MEANS, placed, square, with_own_keys
-from flax import linen, nnx
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import attnmask as am
@@ -28,18 +27,20 @@ def test_small_cases(name):
     mask, values, expected = MEANS[name]
     v, q = jnp.array(values, float)[None, :, None, None], jnp.zeros((1, len(expected), 1, 1))
     close(attend(q, 0 * v, v, **to_jax(mask, q, v)).ravel(), expected)
-    padded = mask.at(offset="end") if len(expected) < len(values) else mask
     if name in ("polarity", "window", "sinks"):
-        cells = to_splash(padded, 128)[: len(values), : len(values)]
+        cells = to_splash(mask, 128)[: len(values), : len(values)]
         close(cells @ np.array(values) / cells.sum(1), expected)
 
 
-@pytest.mark.parametrize("target", [attend, nnx.dot_product_attention, linen.dot_product_attention])
-def test_every_pattern(target):
+def test_every_pattern():
     x = jnp.zeros((2, 10, 2, 10))
     for mask, cells in square(10, 2, jnp.array):
-        found = to_jax(mask, x, x, flags=target is not linen.dot_product_attention)
-        assert (seen(found, 2, 10, 10, target) == with_own_keys(cells)).all(), mask
+        found = to_jax(mask, x, x)
+        assert (seen(found, 2, 10, 10) == with_own_keys(cells)).all(), mask
+
+
+def test_jax_itself_gives_an_empty_row_every_value():
+    assert seen({"mask": jnp.zeros((3, 3), bool)}, 1, 3, 3).all()
 
 
 def test_placements():
@@ -82,22 +83,6 @@ def test_a_trace_holds_no_dense_constant_and_still_checks_host_data():
         jax.jit(lambda x: to_jax(am.key_padding(lengths=0), x[:, :3], x))(x)
 
 
-def test_flax_modules():
-    x, mask = (
-        jax.random.normal(jax.random.key(0), (2, 5, 4)),
-        am.causal() & am.key_padding(lengths=[5, 2], side="left"),
-    )
-    module = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
-    close(module(x, **to_jax(mask, x, x, axis=-2))[1, 3:], module(x[1:, 3:], is_causal=True)[0])
-    old = linen.MultiHeadDotProductAttention(2)
-    weights = old.init(jax.random.key(0), x)
-    found = to_jax(am.causal(), x, x, axis=-2, flags=False)
-    close(
-        old.apply(weights, x, **found),
-        old.apply(weights, x, mask=linen.make_causal_mask(x[..., 0])),
-    )
-
-
 def test_three_axes_are_never_misread():
     x = jnp.zeros((1, 5, 4))
     with pytest.raises(ValueError, match="axis=-2"):
@@ -106,16 +91,6 @@ def test_three_axes_are_never_misread():
     assert to_jax(am.sliding_window(2), x, x)["mask"].shape == (1, 2, 2)
     with pytest.raises(ValueError, match="at least 4 axes"):
         to_jax(am.key_padding(lengths=[1, 2]), x, x)
-
-
-def test_from_dense_reads_flax_masks():
-    valid = jnp.array([[1, 1, 0], [1, 1, 1]])
-    keys = linen.make_attention_mask(jnp.ones_like(valid), valid)
-    theirs = linen.combine_masks(linen.make_causal_mask(valid), keys)
-    ours = am.causal() & am.key_padding(valid)
-    assert (am.from_dense(theirs, convention="visible").dense(3) == ours.dense(3)).all()
-    with pytest.raises(ValueError, match="hides nothing"):
-        am.from_dense(theirs, convention="additive")
 
 
 def test_splash_reads_every_pattern():

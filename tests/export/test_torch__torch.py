@@ -310,6 +310,34 @@ def test_inside_torch_compile(name):
     assert len(graphs) <= 2
 
 
+def test_with_torch_export_and_a_dynamic_length():
+    class Attend(nn.Module):
+        def forward(self, x, ids):
+            mask = am.sliding_window(3) & am.same_document(ids)
+            y = sdpa(x, x, x, **to_sdpa(am.causal(), x, x))
+            return sdpa(y, y, y, **to_sdpa(mask, y, y))
+
+    def inputs(size):
+        return torch.randn(2, 2, size, 4), torch.arange(size) // 3
+
+    length = torch.export.Dim("length", max=4096)
+    program = torch.export.export(Attend(), inputs(4), dynamic_shapes=({2: length}, {0: length}))
+    x, ids = inputs(9)
+    torch.testing.assert_close(program.module()(x, ids), Attend()(x, ids))
+
+
+def test_an_empty_cross_attention_row_that_cannot_be_read():
+    mha, x, memory = averager(), torch.zeros(2, 3, 2), torch.ones(2, 5, 2)
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def arguments(lengths):
+        return to_multihead_attention(am.key_padding(lengths=lengths), mha, x, memory)
+
+    found = arguments(torch.tensor([2, 0]))
+    close(mha(x, memory, memory, need_weights=False, **found)[0][:, 0, 0], [1, 0])
+    assert mha(x, memory, memory, **found)[0][1].isnan().all()  # why self-attention needs a key
+
+
 def test_from_dense_reads_torchs_masks():
     subsequent = nn.Transformer.generate_square_subsequent_mask
     for dtype in (torch.float32, torch.bfloat16, torch.float16):

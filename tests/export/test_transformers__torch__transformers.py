@@ -204,6 +204,42 @@ def test_both_kinds_of_labels_give_the_loss_of_separate_runs():
     torch.testing.assert_close([output.loss, own], [(3 * first + 5 * second) / 8] * 2)
 
 
+def test_a_tree_that_grows_in_the_cache():
+    model, cache, ids = load("mistral"), DynamicCache(), IDS[:1, :8]
+    mask = am.tree([-1, 0, 0, 2, 1, 3], start=2)
+    run(model, ids[:, :6], mask, cache)
+    assert_alone(run(model, ids[:, 6:], mask, cache)[0, 1:], model, ids[0, [0, 1, 2, 4, 5, 7]])
+    with pytest.raises(ValueError, match="before its parent"):
+        run(model, ids[:, :1], am.tree([1, -1, 0, 2, 1, 3, 0], start=2), cache)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_a_static_cache_whose_counter_cannot_be_read(name, monkeypatch):
+    monkeypatch.setattr("attnmask.export._step.host_values", lambda x: None)  # as on a GPU
+    model = load.__wrapped__(
+        name, **({"layer_types": MIXED["layer_types"][::-1]} if name != "llama" else {})
+    )
+    cache, valid = new_cache("static", model), torch.arange(12) >= torch.tensor([[3], [0]])
+    steps = [
+        run(model, IDS[:, a:b], am.causal() & am.key_padding(valid[:, :b]), cache)
+        for a, b in [(0, 2), (2, 6), (6, 7), (7, 12)]
+    ]
+    assert_alone(torch.cat(steps, dim=1)[0, 3:], model, IDS[0, 3:])
+
+
+def test_the_text_side_of_a_multimodal_model():
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    config = transformers.Gemma3Config(text_config=SMALL | ROTARY | MIXED, vision_config=vision)
+    model = transformers.Gemma3Model(config).eval()
+    got = run(model, IDS[:1], am.causal() & am.same_document(lengths=[5, 7]))
+    assert_alone(got[0, 5:], model, IDS[0, 5:])
+
+
 def test_a_cache_that_lacks_what_the_mask_needs():
     model, mask = load("mistral"), am.causal() & am.key_padding([1, 1, 1, 1, 0, 0, 1])
     cache = DynamicCache(config=model.config)

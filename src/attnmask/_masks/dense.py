@@ -14,7 +14,7 @@ _WEAKEST_FILL = -1000.0  # below BERT's -10000, above any bias that is meant to 
 
 
 def from_dense(array: Any, *, convention: str, heads: int | None = None) -> Mask:
-    """A mask from an array: `(q, kv)`, `(batch, 1, q, kv)`, or `(batch * heads, q, kv)` and `heads`.
+    """A mask from cells: `(q, kv)`, `(batch, 1, q, kv)`, or `(batch * heads, q, kv)` and `heads`.
 
     >>> print(am.from_dense([[0, -1e9], [0, 0]], convention="additive").show(2))
     # .

@@ -29,7 +29,7 @@ def next_token_labels(
     Shifted labels line up with the logits, for your own cross-entropy. A transformers model shifts
     its `labels=` itself, so give it `shift=False`.
 
-    Only padding and documents drop a target; windows, chunks and prefixes do not. Under `from_dense`
+    Only padding and documents drop a target; windows, chunks and prefixes do not. With `from_dense`
     or `from_function`, a target is kept if it sees both itself and the token before it.
     """
     ids = input_ids if library_of(input_ids) else read_array("input_ids", input_ids)

@@ -25,7 +25,7 @@ def workplace(grid: Grid, like: Array, target: Target) -> Target:
     if target.library == "torch":
         local = like.is_cpu and is_plain_tensor(like)
     else:
-        local = host_values(like) is not None
+        local = isinstance(like, np.ndarray) or getattr(target.device, "platform", "") == "cpu"
     return HOST if local and grid.on_host else target
 
 

@@ -74,7 +74,10 @@ def to_splash(
 ) -> Any:
     """A mask for JAX's splash attention, which reads it block by block.
 
-    >>> am.export.to_splash(am.causal() & am.same_chunk(100), 256, heads=4).shape
+    >>> from jax.experimental.pallas.ops.tpu import splash_attention as splash
+    >>> blocks = am.export.to_splash(am.causal() & am.same_chunk(100), 256, heads=4)
+    >>> kernel = splash.make_splash_mha_single_device(blocks)
+    >>> blocks.shape
     (4, 256, 256)
 
     With `heads` it is the `MultiHeadMask` that `make_splash_mha` takes; without, one head's mask.

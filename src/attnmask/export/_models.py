@@ -83,7 +83,7 @@ def _refuse(config: Any, reason: str, remedy: str = "run one text a row") -> NoR
 
 
 def _layers(config: Any, builds: frozenset[str]) -> list[str]:
-    """Each layer's kind, or the one kind of all. A model ignores fields that it does not declare."""
+    """Each layer's kind, or the one kind of all. A model ignores fields it does not declare."""
     if hasattr(type(config), "layer_types") and config.layer_types:
         return list(config.layer_types)
     return [SLIDING if SLIDING in builds and getattr(config, "sliding_window", None) else FULL]

@@ -48,7 +48,8 @@ def to_flex(
 ) -> Any:
     """A `BlockMask` for `flex_attention`, made from tiles: no T x T array and no compile step.
 
-    >>> am.export.to_flex(am.causal(), 256).to_dense()[0, 0].tolist()
+    >>> import torch
+    >>> am.export.to_flex(am.causal(), 256, device=torch.device("cpu")).to_dense()[0, 0].tolist()
     [[1, 0], [1, 1]]
 
     `device` defaults to that of the mask's tensors, or else torch's default. Masks that differ only

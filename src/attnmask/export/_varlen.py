@@ -124,7 +124,7 @@ def _self_attention(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, 
     if (sees != seen[asks]).any():
         _refuse(
             "a padding token that sees other tokens",
-            "take the padding out of every document with a negative id, as in same_document(valid - 1)",
+            "give the padding a negative document id, as in same_document(valid - 1)",
         )
     alone = asks & ~seen
     starts |= alone

@@ -1,4 +1,4 @@
-"""A mask as FlexAttention's `BlockMask`: block lists from its tiles, `mask_mod` from its formula."""
+"""A mask as FlexAttention's `BlockMask`: block lists from tiles, `mask_mod` from the formula."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

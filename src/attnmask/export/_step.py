@@ -1,0 +1,156 @@
+"""One forward pass of a transformers model: where its tokens sit, and their position ids."""
+
+from typing import Any, NamedTuple
+
+from attnmask._arrays import Array, Target, host_values
+from attnmask._formula.code import lower
+from attnmask._formula.formula import Formula, Leaves
+from attnmask._formula.leaves import read_integers, thaw
+from attnmask._layout.factors import factors, tested
+from attnmask._layout.grid import Grid
+from attnmask._layout.texts import same_text
+from attnmask._layout.vectors import Vectors, extent
+from attnmask._masks.mask import Mask, pack, unpack
+from attnmask.export._cells import built
+from attnmask.export._models import Model
+
+
+class Step(NamedTuple):
+    """One forward pass: the mask, and the slots of its new tokens after those in the cache."""
+
+    grid: Grid
+    texts: Grid  # the same with padding, documents and trees alone
+    past: Any  # an int, or a static cache's counter on a device
+    q: Array  # (q_len, 1)
+    k: Array  # (kv_len,)
+    target: Target
+
+
+def next_step(mask: Mask, facts: Model, cache: Any, q_len: int, target: Target) -> Step:
+    """The pass that appends `q_len` tokens to the cache, if there is one."""
+    if cache is not None and not hasattr(cache, "get_mask_sizes"):
+        raise TypeError(f"cache must be a transformers Cache, got {type(cache).__name__}")
+    layer, xp = facts.kinds[0].layer, target.xp
+    past: Any = 0 if cache is None else cache.get_seq_length(layer)
+    past = past if isinstance(past, int) or host_values(past) is None else int(past)
+    known = isinstance(past, int)
+    kv_len = past + q_len if known else 0
+    if cache is not None:
+        room = min(sum(cache.get_mask_sizes(q_len, kind.layer)) for kind in facts.kinds)
+        if room < kv_len:
+            raise ValueError(f"the cache holds {room} tokens, but this step needs {kv_len}")
+        if not known:
+            past, kv_len = past.to(target.device), sum(cache.get_mask_sizes(q_len, layer))
+    q, k = xp.arange(q_len, device=target.device) + past, xp.arange(kv_len, device=target.device)
+    formula, leaves = _unplaced(mask, past)
+    if not known:
+        written = xp.where(k < past + q_len, k, -1)
+        formula, leaves = unpack(pack(formula, leaves).at(q_positions=q, kv_positions=written))
+    elif cache is not None and not _has_own_rows(formula, leaves, q_len):
+        formula, leaves = unpack(pack(formula, leaves).at(past))
+    texts = Grid(same_text(formula, prefixes=True), leaves, q_len, kv_len)
+    return Step(Grid(formula, leaves, q_len, kv_len), texts, past, q[:, None], k, target)
+
+
+def _unplaced(mask: Mask, past: Any) -> tuple[Formula, Leaves]:
+    formula, leaves = unpack(mask)
+    same = isinstance(leaves[0], int) and isinstance(past, int) and leaves[0] == past
+    if formula.placement not in ("", "end") and not same:
+        raise ValueError(
+            "the new tokens follow those in the cache, but the mask is placed elsewhere, or where "
+            "that cannot be checked; leave .at out and pass cache="
+        )
+    return formula._replace(placement=""), (None, None, *leaves[2:])
+
+
+def _has_own_rows(formula: Formula, leaves: Leaves, q_len: int) -> bool:
+    """Whether the mask is an array with rows for the new tokens alone."""
+    code, values = lower(formula.program), [thaw(leaf) for leaf in leaves]
+    rows = [extent(demand.step, values) for demand in code.demands if demand.step[0] == "rows"]
+    return not code.relates and q_len in rows
+
+
+def counted_positions(step: Step) -> tuple[Array, Array]:
+    """The new tokens' position ids, and those of all keys if no query is needed to tell them."""
+    parts, xp = factors(step.texts), step.target.xp
+    if parts.other or len(parts.groups) > 1:
+        earlier = step.k != step.q if step.texts.formula.tree else step.k < step.q
+        before = (built(step.texts, step.target) & earlier).view(xp.uint8)
+        return before.sum(-1, dtype=xp.int32).long(), None
+    if not (parts.keys or parts.groups):
+        return step.q.T, step.k[None]
+    vectors = Vectors(step.texts, step.target)
+    valid = tested(vectors, parts.keys)[:, 0].long()
+    if parts.groups:
+        cached = _count_in_documents(*xp.broadcast_arrays(valid, vectors.side(parts.groups[0])))
+    else:
+        cached = valid.cumsum(-1) - valid
+    return cached[:, step.q[:, 0]], cached
+
+
+def _count_in_documents(valid: Array, labels: Array) -> Array:
+    """How many valid tokens with the same label come before each token."""
+    import torch
+
+    labels, order = labels.contiguous().sort(dim=-1, stable=True)
+    valid = valid.gather(1, order)
+    before = valid.cumsum(-1) - valid
+    before = before - before.gather(1, torch.searchsorted(labels, labels))
+    return torch.empty_like(before).scatter_(1, order, before)
+
+
+def given_positions(step: Step, position_ids: Any, batch: int) -> tuple[Array, Array]:
+    """The same, from the caller's ids for the whole sequence."""
+    given = read_integers("position_ids", position_ids, (1, 2), "(tokens,) or (batch, tokens)")
+    given = step.target.xp.asarray(given, device=step.target.device, copy=True).long()
+    given = given if given.ndim == 2 else given[None]
+    if given.shape[1] != step.grid.kv_len or given.shape[0] not in (1, batch):
+        raise ValueError(
+            f"position_ids must cover the whole sequence, cache included: expected shape "
+            f"({batch}, {step.grid.kv_len}), got {tuple(given.shape)}"
+        )
+    return given[:, step.q[:, 0]], given
+
+
+def key_positions(step: Step, visible: Array, positions: Array, cached: Array) -> Array:
+    """The position ids of the keys, broadcastable to `(batch, q, kv)`."""
+    if cached is not None:
+        return cached[:, None, :]
+    own = positions[:, None, (step.k - step.past).clamp(0, step.grid.q_len - 1)]
+    if isinstance(step.past, int) and step.past == 0:
+        return own
+    text, old = built(step.texts, step.target), step.k < step.past
+    require(
+        ~(visible & ~text & old).any(),
+        "the model's window needs the positions of cached keys from other documents; "
+        "pass position_ids for the whole sequence",
+    )
+    if step.grid.formula.tree:
+        _require_parents_first(step)
+    return step.target.xp.where(old, text.cumsum(-1) - 1, own)
+
+
+def _require_parents_first(step: Step) -> None:
+    """Cached keys are numbered in slot order, which is a branch's order only if parents lead."""
+    vectors, leaf = Vectors(step.grid, step.target), 2
+    for atom in [item for item in step.grid.formula.program if not isinstance(item, str)]:
+        if atom.name == "tree":
+            parents, start = vectors.leaf(leaf), vectors.leaf(leaf + 1)
+            node = step.target.xp.arange(parents.shape[-1], device=step.target.device)
+            cached = node + (start if isinstance(start, int) else start[..., None]) < step.past
+            require(
+                ~(cached & (parents > node)).any(),
+                "a cached node of the tree comes before its parent, so the model's window cannot "
+                "be measured; order the nodes parents first, or pass position_ids",
+            )
+        leaf += atom.leaves
+
+
+def require(condition: Array, message: str) -> None:
+    """Raise at once on the host. A device checks for itself, so that nothing waits for it."""
+    import torch
+
+    if host_values(condition) is None:
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
