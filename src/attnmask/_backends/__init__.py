@@ -30,4 +30,8 @@ def backend_for(library: str) -> Any:
         import attnmask._backends.on_cupy as on_cupy
 
         return on_cupy
+    if library == "dask":
+        import attnmask._backends.on_dask as on_dask
+
+        return on_dask
     return portable

@@ -25,6 +25,8 @@ def floats(name: str, x: Any) -> tuple[Array, str]:
                 f"lists; got {type(x).__name__}. Convert it first"
             )
         x, library = np.asarray(x), "numpy"
+    elif library == "dask" and np.isnan(x.shape).any():
+        raise ValueError(f"{name} has chunks of unknown size; call compute_chunk_sizes() first")
     target = target_of(x)
     kind = kind_of(target.xp, x.dtype)
     if kind == "real floating":
