@@ -1,3 +1,7 @@
+import functools
+import operator
+import random
+
 import numpy as np
 import oracle
 import pytest
@@ -11,6 +15,7 @@ import attnmask as am
 from attnmask.export import to_flex, to_multihead_attention, to_sdpa, to_transformer
 
 sdpa = F.scaled_dot_product_attention
+inductor_loads = pytest.mark.filterwarnings("ignore:`torch.jit.script")  # torch's own warning
 
 
 def close(got, expected):
@@ -243,6 +248,7 @@ def test_flex_tables_equal_torchs_own(size):
 
 
 @pytest.mark.needs("compile")
+@inductor_loads
 def test_compiled_flex_with_batches_ragged_lengths_and_offsets():
     torch.compiler.reset()
     attend, rng = torch.compile(flex_attention, fullgraph=True), np.random.default_rng(0)
@@ -258,12 +264,9 @@ def test_compiled_flex_with_batches_ragged_lengths_and_offsets():
 
 
 @pytest.mark.needs("compile")
+@inductor_loads
 @pytest.mark.parametrize("name", ["everything", "tree", "decode", "nothing"])
 def test_compiled_flex_on_every_pattern(name):
-    import functools
-    import operator
-    import random
-
     torch.compiler.reset()
     patterns = oracle.Patterns(random.Random(1), 140, 2)
     mask, q_len = ~am.bidirectional(), 140

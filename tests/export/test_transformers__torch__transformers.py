@@ -246,6 +246,10 @@ def test_a_cache_that_lacks_what_the_mask_needs():
     run(model, IDS[:, :6], mask, cache)
     with pytest.raises(ValueError, match="has dropped"):
         run(model, IDS[:, 6:7], mask, cache)
+    cache = DynamicCache(config=model.config)
+    run(load("llama"), IDS[:, :6], am.causal(), cache)
+    with pytest.raises(ValueError, match="has dropped"):
+        run(load("llama"), IDS[:, 6:7], am.causal(), cache)
     for mask in (am.sliding_window(2), am.causal()):
         with pytest.raises(ValueError, match="holds 8 tokens"):
             run(load("gpt2"), IDS, mask, StaticCache(load("gpt2").config, 8))

@@ -47,7 +47,7 @@ def to_transformers(
         positions, cached = counted_positions(step)
     numbered = positions.expand(batch, -1) + (facts.first_position if position_ids is None else 0)
     form = outline(step.grid, step.target) if position_ids is None else None
-    if form is not None and _model_builds(form, step, facts):
+    if form is not None and _model_builds(form, step, facts, cache):
         valid = None if form.keys is None else moved(form.keys[:, 0], step.target)
         valid = None if valid is None else valid.expand(batch, -1).long()
         return {"attention_mask": valid, "position_ids": numbered}
@@ -62,13 +62,16 @@ def to_transformers(
     return {"attention_mask": bias, "position_ids": numbered}
 
 
-def _model_builds(form: Outline, step: Step, facts: Model) -> bool:
+def _model_builds(form: Outline, step: Step, facts: Model, cache: Any) -> bool:
     """Whether the model makes exactly this mask by itself, from its 2-D padding mask or none."""
     grid = step.grid
     if facts.causal is None or not isinstance(step.past, int) or not has_keys(grid, form):
         return False
     if (form.low, form.high) != (None, step.past if facts.causal and grid.q_len > 1 else None):
         return False
+    full = [kind.layer for kind in facts.kinds if kind.size is None]
+    if cache is not None and any(cache.get_mask_sizes(grid.q_len, layer)[1] for layer in full):
+        return False  # the cache slides although the model does not
     # It measures a window in slots, padding included.
     return form.keys is None or all(grid.kv_len <= (kind.size or math.inf) for kind in facts.kinds)
 
