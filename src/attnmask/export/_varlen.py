@@ -155,7 +155,7 @@ def _from_bounds(grid: Grid, parts: Factors, rows: int, target: Target) -> list[
     atoms = [item for item in grid.formula.program if not isinstance(item, str)]
     names = [atom.name for atom in atoms if atom.keeps or _band(atom.rule) is None]
     steps = [grid.code.sides[side][1] for side in parts.groups]
-    whole = grid.q_len == grid.kv_len and first_query(grid) == 0
+    whole = grid.q_len == grid.kv_len and first_query(grid) == 0 and "~" not in grid.formula.program
     if whole and not names and not parts.keys:
         return [target.xp.arange(rows + 1, device=target.device) * grid.q_len for _ in "qk"]
     if not whole or names != ["same_document"] or not steps or steps[0][0][0] != "bucket":
