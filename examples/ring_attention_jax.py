@@ -19,7 +19,7 @@ TOKENS = jax.P(None, None, "ring")
 
 
 def zigzag(length):
-    """An early and a late chunk for each device, so that all get the same share of a causal mask."""
+    """An early and a late chunk for each device, so that all get an equal share of the work."""
     chunks = np.arange(length).reshape(2 * DEVICES, -1)
     return np.stack([chunks[:DEVICES], chunks[::-1][:DEVICES]], axis=1).ravel()
 

@@ -75,7 +75,7 @@ HOST = Target("numpy", np, None)
 
 
 def target_of(x: Array) -> Target:
-    """The library and device of an array. In JAX: none if traced or uncommitted, a mesh if sharded."""
+    """An array's library and device. In JAX: none if traced or uncommitted, a mesh if sharded."""
     library = library_of(x)
     if library == "numpy":
         return HOST
@@ -245,3 +245,11 @@ def constant(x: Array) -> Array:
     if library == "jax":
         return sys.modules["jax"].lax.stop_gradient(x)
     return x.detach() if library == "torch" else x
+
+
+def unsharded(x: Array) -> Array:
+    """`x` whole on every device, if it is sharded over an Explicit JAX mesh, which bars gathers."""
+    jax = sys.modules.get("jax")
+    if jax is None or library_of(x) != "jax" or not any(jax.typeof(x).sharding.spec):
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(jax.typeof(x).sharding.mesh, jax.P()))

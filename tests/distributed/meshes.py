@@ -71,7 +71,15 @@ def test_softmax_over_sharded_keys_exchanges_only_row_statistics(put):
     check(weights, oracle.softmax(scores, CELLS)[0], scores)
 
 
-@pytest.mark.parametrize("spec", [P("x", "y"), P("x", None, "y")], ids=["heads", "queries"])
+@pytest.mark.parametrize(
+    ("put", "spec"),
+    [
+        ("auto", P("x", "y")),
+        ("explicit", P("x", "y")),
+        ("explicit, not entered", P("x", None, "y")),
+    ],
+    indirect=["put"],
+)
 def test_attention(put, spec):
     qkv = oracle.qkv(0, 4, LENGTH, LENGTH)
     q, k, v = (put(x, spec) for x in qkv)
@@ -90,6 +98,23 @@ def test_attention(put, spec):
         window, moves = run(am.attention, q, k, v, am.causal())
         assert not moves
         check(window, oracle.attention(*qkv, np.tri(LENGTH, dtype=bool))[0], q)
+
+
+def test_patterns_that_compute_on_their_sharded_data(put):
+    x, rank = put(np.zeros((4, 1, 3, 1), np.float32), P("x")), put(np.array([2, 0, 1]), P())
+    values = put(np.tile(np.float32([[1], [2], [4]]), (4, 1, 1, 1)), P("x"))
+
+    @jax.jit
+    def attend(x, values, lengths, parents):
+        by_rank = am.from_function(lambda q, k: rank[k] <= rank[q])
+        masks = am.same_document(lengths=lengths), am.tree(parents), by_rank
+        return [am.attention(x, x, values, mask) for mask in masks]
+
+    results = attend(
+        x, values, *[put(np.tile(row, (4, 1)), P("x")) for row in ([2, 1], [-1, 0, 0])]
+    )
+    wanted = [[1.5, 1.5, 4], [1, 1.5, 2.5], [7 / 3, 2, 3]]
+    np.testing.assert_allclose([np.asarray(x)[3, 0, :, 0] for x in results], wanted, rtol=1e-6)
 
 
 def test_masks_are_built_beside_a_sharded_array(put):

@@ -1,4 +1,4 @@
-"""JAX takes its number of devices at start-up, so the tests in `meshes.py` get their own process."""
+"""JAX takes its number of devices at start-up, so `meshes.py` runs in its own process."""
 
 import os
 import subprocess

@@ -116,6 +116,15 @@ def test_vmap_over_masks_and_inputs():
     np.testing.assert_allclose(sums[:, 0], wanted, rtol=1e-4)
 
 
+def test_strict_settings():
+    x, mask = jnp.ones((2, 2, LENGTH, 4)), am.causal() & am.key_padding(lengths=[0, 50])
+    ranks, dtypes = jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict")
+    with ranks, dtypes, jax.checking_leaks(), jax.debug_nans(True):
+        grad = jax.grad(lambda v: am.attention(x, x, v, mask).sum())(x)
+        weights = am.masked_softmax(x @ x.mT, mask)
+    np.testing.assert_allclose(grad[..., 0], weights.sum(2), rtol=1e-5)
+
+
 def test_checkpoint_inside_scan():
     q, k, v = oracle.qkv(0, 2, LENGTH, LENGTH)
 

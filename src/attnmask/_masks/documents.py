@@ -93,11 +93,11 @@ def _renumber(ids: np.ndarray) -> np.ndarray:
 
 
 def _from_bounds(name: str, array: Array, source: Any) -> Mask:
-    _, xp, device = target_of(array)
+    xp = target_of(array).xp
     bounds = in_range(name, array, 0)
     if name == "lengths":
         ends = in_range("the sum of lengths", running_sum(xp, bounds), 0)
-        start = xp.zeros((*ends.shape[:-1], 1), dtype=ends.dtype, device=device)
+        start = xp.sum(ends[..., :0], axis=-1, keepdims=True, dtype=ends.dtype)  # sharded alike
         bounds = xp.concat([start, ends], axis=-1)
     elif bounds.shape[-1] == 0 or (
         isinstance(bounds, np.ndarray) and (bounds[..., 0].any() or (np.diff(bounds) < 0).any())

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import Array, entered, target_of
+from attnmask._arrays import Array, entered, target_of, unsharded
 from attnmask._formula.leaves import LIMIT, read_integers
 from attnmask._formula.terms import Data, K, Q
 from attnmask._masks.define import data_from, pattern, per_row, template
@@ -32,7 +32,7 @@ def tree(parents: Any, start: Any = 0) -> Mask:
             f"{array.min()} to {array.max()}; count nodes from 0, not from start"
         )
     with entered(target_of(array)):
-        enters, leaves = _walk(array)
+        enters, leaves = _walk(unsharded(array))
     if isinstance(array, np.ndarray) and (enters > LIMIT).any():
         node = np.nonzero(enters > LIMIT)[-1][0] - 1
         raise ValueError(

@@ -22,9 +22,19 @@ class _Rule:
     """A function of one cell, equal to any that prints the same."""
 
     text: str
+    mesh: Any  # the one it was traced under
     jaxpr: Any = field(compare=False)
 
     def __call__(self, constants: list[Array], q: Array, k: Array) -> Array:
+        if not self.mesh.explicit_axes:
+            return self._cells(constants, q, k)
+        specs = ([x.aval.sharding.spec for x in self.jaxpr.constvars], jax.P(), jax.P())
+        cells = jax.sharding.explicit_axes(
+            self._cells, axes=self.mesh.explicit_axes, in_sharding=specs
+        )
+        return cells(constants, q, k)
+
+    def _cells(self, constants: list[Array], q: Array, k: Array) -> Array:
         def cell(q: Array, k: Array) -> Array:
             positions = (x.reshape(1, 1, 1) for x in (q, k))
             return jax.core.eval_jaxpr(self.jaxpr, constants, *positions)[0].reshape(())
@@ -39,6 +49,6 @@ def traced_functions(grid: Grid) -> dict[int, Any]:
     for index, instruction in enumerate(grid.code.body):
         if instruction[0] == "fn":
             closed = jax.make_jaxpr(checked(instruction[1], vectors))(position, position)
-            rule = _Rule(str(closed.jaxpr), closed.jaxpr)
+            rule = _Rule(str(closed.jaxpr), jax.sharding.get_abstract_mesh(), closed.jaxpr)
             functions[index] = jax.tree_util.Partial(rule, closed.consts)
     return functions

@@ -1,4 +1,4 @@
-"""Long formulas as loops over tables. Written out, a few hundred terms take XLA minutes to compile."""
+"""Long formulas as loops over tables. Written out, hundreds of terms take long to compile."""
 
 import copy
 import functools
@@ -74,7 +74,8 @@ def tabulate(grid: Grid) -> tuple[Slots, dict[str, Array]]:
     for index, side in enumerate(grid.code.sides):
         form, operands = _split(side, grid.values)
         forms.setdefault(form, {})[index] = operands
-    slots, parts = {}, {}
+    slots: dict[int, tuple[str, int]] = {}
+    parts: dict[str, list[Array]] = {}
     for form, members in forms.items():
         axis, stacked = form[0], [_stack(x) for x in zip(*members.values(), strict=True)]
         follow = functools.partial(_Terms(grid).follow, form)
@@ -105,6 +106,7 @@ def run(
         rows.append((kinds.setdefault(kind, len(kinds)), depth - 1, sides[0][1], sides[1][1]))
 
     def branch(kind: Any, stack: Array, top: Array, *places: Array) -> Array:
+        state: Array
         if kind in ("and", "or"):
             state = (jnp.minimum if kind == "and" else jnp.maximum)(stack[top], stack[top + 1])
         elif kind in ("not", "true"):

@@ -34,22 +34,23 @@ class Axis(NamedTuple):
         return -(-self.length // self.size)
 
     def take(self, x: Array, rows: Array, tiles: Array, axis: int = 2) -> Array:
-        """One tile from each of the given batch rows of `x`."""
+        """One tile from each of the given batch rows of `x`, or from its only row."""
         if x.dtype == jnp.bfloat16:  # a CPU slices that only after widening all of it
             x, tiles = lax.optimization_barrier((x, tiles))  # or the view is copied before the loop
             return self.take(x.view(jnp.uint16), rows, tiles, axis).view(x.dtype)
 
-        def one(row: Array, tile: Array) -> Array:
+        def one(row: Array, first: Array) -> Array:
             starts, sizes = [row, *[0] * (x.ndim - 1)], [1, *x.shape[1:]]
-            starts[axis], sizes[axis] = tile * self.size, self.size
+            starts[axis], sizes[axis] = first, self.size
             starts = [jnp.asarray(start, row.dtype) for start in starts]
-            return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)[0]  # clamps
+            return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)[0]
 
-        return jax.vmap(one)(rows, tiles)
+        starts = jnp.minimum(tiles * self.size, self.length - self.size)
+        return jax.vmap(one)(jnp.minimum(rows, len(x) - 1), starts)
 
     def own(self, tiles: Array) -> Array:
         """Which tokens of each tile do not belong to the tile before it."""
-        return jnp.arange(self.size) >= (tiles[:, None] + 1) * self.size - self.length
+        return jnp.arange(self.size)[None, :] >= (tiles[:, None] + 1) * self.size - self.length
 
     def join(self, x: Array) -> Array:
         """`(batch * tiles, heads, size, ...)` as `(batch, heads, tokens, ...)`."""
@@ -91,15 +92,14 @@ def _shape_for(grid: Grid, batch: int, heads: int, machine: Machine) -> Shape:
     wide = band is not None and min(band[1] - band[0], grid.kv_len) >= 2000
     q = _axis(grid.q_len, 256 if wide else 128)
     kv = _axis(grid.kv_len, 512 if q.size <= 16 else 256 if wide else 128)
-    rows = 1 if machine.spread else batch
-    per_tile = heads * max(q.size, 64) * kv.size * (batch // rows)
+    rows, loops = (1, batch) if machine.spread else (batch, 1)
+    per_tile = loops * heads * max(q.size, 64) * kv.size  # few queries still move all the keys
     step = max(1, _CPU_STEP // per_tile)
     if not machine.cpu:  # with a tile for every band, a sparse mask takes a fixed number of steps
         step = max(rows * q.tiles, _DEVICE_STEP // per_tile)
     step = min(step, rows * q.tiles * kv.tiles)
-    return Shape(
-        q, kv, step, machine, grid.instructions, tuple([axis for axis, _ in grid.code.sides])
-    )
+    axes = tuple([axis for axis, _ in grid.code.sides])
+    return Shape(q, kv, step, machine, grid.instructions, axes)
 
 
 def prepare(grid: Grid, batch: int, heads: int, machine: Machine) -> tuple[Shape, Data]:
@@ -160,7 +160,7 @@ def cells(shape: Shape, data: Data, functions: Any, *at: Array) -> Array:
 
 @jax.custom_batching.custom_vmap
 def _longest(count: Array) -> Array:
-    """`count`; under `vmap`, the greatest. A loop with a mapped bound copies its state each step."""
+    """`count`; under `vmap`, the greatest. With a mapped bound, each step copies the state."""
     return count
 
 
@@ -180,7 +180,7 @@ def walk(
 
     def body(index: Array, state: Any) -> Any:
         tile = index * shape.step + jnp.arange(shape.step, dtype=jnp.int32)
-        band = jnp.sum(ends[:-1] <= tile[:, None], axis=1, dtype=jnp.int32)
+        band = jnp.sum(ends[None, :-1] <= tile[:, None], axis=1, dtype=jnp.int32)
         rank = tile - ends[band] + counts[band]
         before = jnp.cumsum(states[band % len(states), :-1] != HIDDEN, axis=1, dtype=jnp.int32)
         column = jnp.sum(before <= rank[:, None], axis=1, dtype=jnp.int32)

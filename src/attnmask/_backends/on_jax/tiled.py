@@ -16,7 +16,7 @@ from attnmask._layout.grid import Grid
 
 def _precision(q: Array) -> str | None:
     """Accelerators round float32 factors to fewer bits, unless asked. A user's setting stands."""
-    chosen: str | None = jax.config.jax_default_matmul_precision
+    chosen: str | None = jax.default_matmul_precision.value
     return chosen or ("highest" if q.dtype.itemsize >= 4 else None)
 
 
@@ -90,11 +90,12 @@ def _running(last: list[Array], at: Array, top: Array, *sums: Array) -> list[Arr
 def _attend(
     shape: Shape, scale: float, precision: Any, data: Data, functions: Any, *qkv: Array
 ) -> Any:
-    @jax.default_matmul_precision(precision)
     def visit(state: Any, step: Step) -> Any:
         output, lse, last = state
         at = step.rows * shape.q.tiles + step.bands
-        parts = blocks.attend_part(jnp, *_tiles(shape, step, *qkv), step.visible, scale)
+        q, k, v = _tiles(shape, step, *qkv)
+        with jax.default_matmul_precision(precision):
+            parts = blocks.attend_part(jnp, q, k, v, step.visible, scale)
         _, top, total, mixed = running = _running(last, at, *parts)
         result = blocks.keep(jnp, total != 0, mixed * (1 / total))  # XLA's max may drop a NaN
         return (
@@ -120,10 +121,11 @@ def _backward(shape: Shape, scale: float, precision: Any, saved: Any, cotangents
     terms = blocks.row_terms(jnp, *results, *cotangents)
     axes = (shape.q, shape.kv, shape.kv)
 
-    @jax.default_matmul_precision(precision)
     def visit(grads: Any, step: Step) -> Any:
         rows = [shape.q.take(x, step.rows, step.bands) for x in terms]
-        parts = blocks.attend_backward(jnp, *_tiles(shape, step, *qkv), step.visible, scale, rows)
+        q, k, v = _tiles(shape, step, *qkv)
+        with jax.default_matmul_precision(precision):
+            parts = blocks.attend_backward(jnp, q, k, v, step.visible, scale, rows)
         places = (step.bands, step.columns, step.columns)
         return [
             grad.at[step.rows * axis.tiles + place].add(part)

@@ -43,7 +43,11 @@ def _spans(name: str, x: Array) -> list[slice]:
 def _whole(part: Array, like: Array, shape: tuple[int, ...]) -> Array:
     strides = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
     return DTensor.from_local(
-        part.contiguous(), like.device_mesh, like.placements, shape=shape, stride=strides
+        part.contiguous(),
+        like.device_mesh,
+        like.placements,
+        shape=torch.Size(shape),
+        stride=strides,
     )
 
 
@@ -107,7 +111,7 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
 
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
-    """The queries stay where they are. Each process gets all the keys of its batch rows and heads."""
+    """The queries stay put. Each process gets all the keys of its batch rows and heads."""
     _check_mesh("k", k, "q", q)
     _check_mesh("v", v, "q", q)
     batch, heads, rows, _ = _spans("q", q)
