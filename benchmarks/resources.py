@@ -1,10 +1,13 @@
 """Memory, scaling with length, import time and first calls. Each runs in a fresh process."""
 
+import compileall
 import json
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
+import attnmask
 from benchmarks.harness import Measurement
 
 PRELUDE = """
@@ -102,6 +105,7 @@ IMPORT = (
 
 
 def output_of(program):
+    compileall.compile_dir(Path(attnmask.__file__).parent, quiet=1)  # as an installer does
     return subprocess.run(
         [sys.executable, "-c", program], check=True, stdout=subprocess.PIPE
     ).stdout
