@@ -1,17 +1,18 @@
-"""Prints what a check costs: forward passes, and the time spent outside them.
+"""What a leak check costs: forward passes, and the time spent outside them.
 
-Run `python benchmarks/checker.py`. It needs torch and transformers, and downloads nothing.
-The targets: about T passes for a clean model, a handful for a gross leak, under 10% overhead.
+The torch cases need transformers, and one downloads distilbert/distilgpt2. A case that cannot run
+is reported as a miss, with the reason.
 """
 
+import math
 import statistics
 import time
+from functools import cache, partial
 
 import numpy as np
-import torch
-import transformers as tf
 
 import attnmask as am
+from benchmarks.harness import Measurement, finish
 
 REPEATS = 3
 SIZES = {"vocab_size": 8000, "hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -19,25 +20,49 @@ WIDE = {**SIZES, "intermediate_size": 512, "num_key_value_heads": 4}
 TINY = {**SIZES, "vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2}
 
 
-def numpy_attention(x):
-    for _ in range(4):
-        scores = np.where(np.tri(x.shape[1], dtype=bool), x @ x.mT / 16, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        x = x + np.tanh(weights @ x / weights.sum(-1, keepdims=True))
-    return x
+def attention(backend):
+    xp, visible = backend.module, backend.asarray(np.tri(128), "bool")
+
+    def model(x):
+        for _ in range(4):
+            scores = xp.where(visible, x @ x.mT / 16, -np.inf)
+            weights = xp.exp(scores - scores.max(-1, keepdims=True))
+            x = x + xp.tanh(weights @ x / weights.sum(-1, keepdims=True))
+        return finish(x, backend) or x
+
+    return model, backend.asarray(np.random.default_rng(0).normal(size=(2, 128, 64)))
 
 
-def cases():
-    ids = torch.randint(100, (2, 64))
-    yield "GPT-2, 4 x 256", tf.GPT2LMHeadModel(tf.GPT2Config(**SIZES)).eval(), ids
-    yield "GPT-2, 2 x 32", tf.GPT2LMHeadModel(tf.GPT2Config(**TINY)).eval(), ids
-    yield "Mixtral, 4 x 256", tf.MixtralForCausalLM(tf.MixtralConfig(**WIDE)).eval(), ids[:, :16]
-    yield "BERT, 4 x 256 (leaks)", tf.BertForMaskedLM(tf.BertConfig(**WIDE)).eval(), ids
-    yield "NumPy attention", numpy_attention, np.random.default_rng(0).normal(size=(2, 128, 64))
+def language_model(kind, source, length, backend):
+    """`source` is a name to download, or the sizes of a random model."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    backend.module.manual_seed(0)
+    kind = getattr(transformers, kind)
+    pretrained = isinstance(source, str)
+    network = kind.from_pretrained(source) if pretrained else kind(kind.config_class(**source))
+    ids = backend.module.randint(100, (2, length), device=backend.device)
+    network.eval().to(ids.device)
+    return lambda x: finish(result := network(x), backend) or result, ids
 
 
-def measure(model, x):
-    """One check: its report, its time, and the share of that outside the model's own calls."""
+# Name, verdict, and a function of the backend that makes the model and its input.
+PORTABLE = [("attention, 4 x 64", "ok", attention)]
+TORCH = [
+    (name, verdict, partial(language_model, *arguments))
+    for name, verdict, *arguments in [
+        ("distilgpt2", "ok", "GPT2LMHeadModel", "distilbert/distilgpt2", 16),
+        ("GPT-2, 4 x 256", "ok", "GPT2LMHeadModel", SIZES, 64),
+        ("GPT-2, 2 x 32", "ok", "GPT2LMHeadModel", TINY, 64),
+        ("Mixtral, 4 x 256", "ok", "MixtralForCausalLM", WIDE, 32),
+        ("BERT, 4 x 256", "leak", "BertForMaskedLM", WIDE, 64),
+    ]
+]
+
+
+def timed_check(model, x):
+    """One check: its report, and its seconds inside and outside the model's own calls."""
     inside = []
 
     def timed(x):
@@ -48,23 +73,28 @@ def measure(model, x):
 
     start = time.perf_counter()
     report = am.check_causal(timed, x)
-    total = time.perf_counter() - start
-    return report, total, total / sum(inside) - 1
+    return report, sum(inside), time.perf_counter() - start - sum(inside)
 
 
-def main():
-    tf.logging.set_verbosity_error()
-    torch.manual_seed(0)
-    print(f"{'model':24}{'T':>5}{'verdict':>9}{'passes':>8}{'seconds':>9}{'overhead':>10} per pass")
-    for name, model, x in cases():
-        reports, totals, shares = zip(*(measure(model, x) for _ in range(REPEATS)), strict=True)
-        total, share = statistics.median(totals), statistics.median(shares)
-        each = total * share / (1 + share) / reports[0].passes
-        print(
-            f"{name:24}{x.shape[1]:5}{reports[0].verdict:>9}{reports[0].passes:8}"
-            f"{total:9.2f}{share:10.1%}{each * 1e3:6.2f} ms"
-        )
+def measure(make, verdict, backend):
+    try:
+        model, x = make(backend)
+    except (ImportError, OSError) as error:
+        failure = Measurement(math.inf, 10, f"did not run: {str(error).splitlines()[0]}")
+        return {"passes": failure, "overhead": failure}
+    reports, inside, outside = zip(*(timed_check(model, x) for _ in range(REPEATS)), strict=True)
+    report, length = reports[0], x.shape[1]
+    assert report.verdict == verdict, report
+    percent = 100 * statistics.median(np.divide(outside, inside))
+    each, extra = (1e3 * statistics.median(times) / report.passes for times in (inside, outside))
+    return {
+        "passes": Measurement(report.passes, length + 12 if report.ok else 10, f"T = {length}"),
+        "overhead": Measurement(percent, 10, f"{extra:.2f} ms on a pass of {each:.3g} ms"),
+    }
 
 
-if __name__ == "__main__":
-    main()
+def cases(backend):
+    for name, verdict, make in TORCH if backend.library == "torch" else PORTABLE:
+        figures = cache(partial(measure, make, verdict, backend))
+        yield f"check {name} ({verdict}): passes", lambda of=figures: of()["passes"]
+        yield f"check {name} ({verdict}): overhead in %", lambda of=figures: of()["overhead"]

@@ -99,3 +99,27 @@ def test_experts_with_a_capacity_leak(ids):
     )
     report = am.check_causal(tf.NllbMoeForConditionalGeneration(config).eval(), ids)
     assert report.verdict == "leak" and ".ffn" in report.module
+
+
+@pytest.mark.parametrize("filled", [False, True])
+def test_a_cache_among_the_arguments_does_not_grow(ids, filled):
+    model = CAUSAL["llama"]().eval()
+    cache = tf.DynamicCache(config=model.config)
+    if filled:
+        model(ids, cache=cache)
+    assert am.check_causal(model, ids, kwargs={"cache": cache}).ok
+    assert am.check_causal(lambda ids: model(ids, cache=cache), ids).ok
+    assert cache.get_seq_length() == T * filled
+
+
+def test_padded_queries_of_a_tokenizers_mask_are_not_judged(ids):
+    model = tf.LlamaForCausalLM(tf.LlamaConfig(**HEADS, attn_implementation="eager")).eval()
+    kwargs = {"attention_mask": (torch.arange(T) >= torch.tensor([[0], [5]])).long()}
+    assert am.check_causal(model, ids, kwargs=kwargs).ok
+    bert = tf.BertModel(tf.BertConfig(**SMALL, num_attention_heads=4)).eval()
+    assert am.check_causal(bert, ids, kwargs=kwargs).verdict == "leak"
+
+
+def test_the_decoders_input_given_twice(ids):
+    with pytest.raises(ValueError, match="x goes to the decoder"):
+        am.check_causal(CAUSAL["t5"](), ids, kwargs={"decoder_input_ids": ids})

@@ -38,3 +38,15 @@ def test_a_jitted_function_is_traced_once():
     model = jax.jit(lambda x: traces.append(1) or x.cumsum(1))
     assert am.check_causal(model, jax.numpy.ones((2, 12, 3))).ok
     assert len(traces) == 1
+
+
+def test_variables_that_a_pass_adds_do_not_stay():
+    class Recording(nnx.Module):
+        def __call__(self, x):
+            self.seen = nnx.Intermediate(x)
+            return x.cumsum(1)
+
+    model, x = Recording(), jax.numpy.ones((2, 6))
+    assert am.check_causal(model, x).ok and not nnx.state(model)
+    model(2 * x)
+    assert am.check_causal(model, x).ok and (model.seen[...] == 2).all()

@@ -308,3 +308,26 @@ def test_compiled_models():
     clean, leaky = (torch.compile(stack(Attention(f)), backend="eager") for f in (None, "late"))
     assert am.check_causal(clean, ids()).ok
     assert am.check_causal(leaky, ids()).module == "_orig_mod.2"
+
+
+def test_a_generator_of_the_modules_own():
+    model = Apply(None)
+    model.generator = generator = torch.Generator()
+    model.function = lambda x: x * torch.rand(x.shape, generator=generator)
+    state = generator.get_state()
+    assert am.check_causal(model, torch.randn(2, T)).ok and generator.get_state().equal(state)
+
+
+def test_any_kind_of_dropout_inside_experts():
+    model = Experts()
+    for expert in model.experts:
+        expert[2] = nn.AlphaDropout(0.3)
+    assert am.check_causal(stack(model), ids()).ok
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_buffers_that_hold_nan_or_the_output(dtype):
+    model = Apply(lambda x: model.out.copy_(x.flip(1)))
+    model.unset = torch.tensor([torch.nan], dtype=dtype).expand(3)
+    model.out = torch.zeros(2, T, dtype=dtype)
+    assert am.check_causal(model, torch.randn(2, T)).verdict == "leak" and not model.out.any()

@@ -1,6 +1,7 @@
 """Models written against the array API, checked on every backend."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -195,8 +196,8 @@ def test_large_values_that_drown_even_float64_are_no_leak(xp, dtype):
 def test_a_private_coin_is_not_accused(xp):
     x = xp.asarray(normal(1, 8, 2))
     for seed in range(25):
-        coin = np.random.default_rng(seed)
-        report = am.check_causal(lambda x, coin=coin: x * int(coin.integers(1, 3)), x)
+        coins = iter(np.random.default_rng(seed).integers(1, 3, 999).tolist())
+        report = am.check_causal(lambda x, coins=coins: x * next(coins), x)
         assert report.verdict == "inconclusive"
 
 
@@ -350,8 +351,6 @@ def test_a_first_call_that_differs_is_forgiven():
 
 
 def test_global_generators_are_rewound_for_every_pass_and_at_the_end():
-    import random
-
     np.random.seed(1), random.seed(1)
     expected = np.random.rand(), random.random()
     np.random.seed(1), random.seed(1)
@@ -467,8 +466,8 @@ def test_outputs_and_arguments():
         return {"loss": clean.sum(), "pooled": pooled, "states": (None, clean, clean[:, ::-1])}
 
     options = {"args": [2], "kwargs": {"shift": 1}, "input_name": "tokens"}
-    report = am.check_causal(model, x, **options)
-    assert report.ok and "['states'][1]" in report.notes[0]
+    assert am.check_causal(model, x, **options).verdict == "leak"  # the last of the states
+    assert am.check_causal(model, x, output=lambda out: out["states"][1], **options).ok
     assert not am.check_causal(model, x, output="pooled", **options).ok
     assert not am.check_causal(model, x, output=lambda out: out["states"][2], **options).ok
     assert am.check_causal(lambda x: x.cumsum(1).mT, x[..., :3], output_time_axis=2).ok
@@ -508,3 +507,74 @@ def test_assertions_and_the_report_as_a_value():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(normal(2, T))
+
+
+def test_every_output_with_an_entry_per_token_is_watched(xp):
+    x = xp.asarray(normal(2, WIDTH, WIDTH))  # so that a final state and scores fit by chance
+    lib = array_namespace(x)
+
+    def model(x):
+        return lib.cumulative_sum(x, axis=1), x.mT @ x, x @ x.mT, lib.sum(x, axis=1)
+
+    report = am.check_causal(model, x)
+    assert report.ok and "only the result's [0] was" in report.notes[0]
+    value_head = lambda x: lib.roll(x[..., 0], -1, axis=1)  # noqa: E731
+    assert "off by one" in am.check_causal(lambda x: (*model(x), value_head(x)), x).cause
+
+
+def test_a_second_output_of_a_model_that_takes_one_length_only():
+    x = normal(2, T, WIDTH)
+    assert am.check_causal(lambda x: (CAUSAL @ x, x), x).ok
+    assert am.check_causal(lambda x: (CAUSAL @ x, CAUSAL.T @ x), x).verdict == "leak"
+    assert am.check_causal(lambda x: {"first": CAUSAL.T @ x, "logits": x}, x).ok
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_dropout_from_a_generator_of_the_models_own(make):
+    rng = make(0)
+    assert am.check_causal(lambda x: x.cumsum(1) * rng.random(), normal(2, T)).ok
+    assert am.check_causal(lambda x: x[:, ::-1] * rng.random(), normal(2, T)).verdict == "leak"
+    assert rng.random() == make(0).random()
+
+
+def test_arrays_of_a_plain_object_and_of_arguments_are_put_back():
+    class Layer:
+        def __init__(self):
+            self.mean, self.key, self.out, self.calls = np.zeros(T), np.ones(1), np.zeros((2, T)), 0
+
+        def __call__(self, x, carry, cache):
+            self.mean += x.mean(0)
+            self.key, self.calls = self.key + 1, self.calls + 1
+            carry += x[:, -1:]
+            cache["seen"].append(x)
+            return np.multiply(x.cumsum(1), self.key * len(cache["seen"]), out=self.out)
+
+    layer, carry, cache = Layer(), np.zeros((2, 1)), {"seen": []}
+    report = am.check_causal(layer, normal(2, T), args=[carry], kwargs={"cache": cache})
+    assert report.ok and report.passes == layer.calls
+    assert (layer.key, layer.mean.any(), carry.any(), cache) == (1, False, False, {"seen": []})
+
+
+def test_kept_tokens_do_not_count_as_covered():
+    report = am.check_causal(lambda ids: ids.cumsum(1), np.array([[1, 2, 3, 0]]), keep=[0])
+    assert report.ok and report.coverage == 0.5 and "keep=" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "mask", "cause"),
+    [
+        (attention(am.prefix_lm(6).dense(T)), am.causal(), "prefix"),
+        (attention(am.prefix_lm(6).dense(T)), am.prefix_lm(5), "prefix"),
+        (attention(~CAUSAL, fill=-1e9), am.causal(), "inverted"),
+        (attention(WINDOW), am.sliding_window(3) & am.same_document(documents), "documents"),
+        (mixer(np.eye(T, k=-1)), am.causal() & am.same_document(documents), "documents"),
+    ],
+)
+def test_causes_that_resemble_others(check, model, mask, cause):
+    assert cause in check(model, mask, layers=1).cause
+
+
+@pytest.mark.only("jax")
+def test_numpy_input_to_a_jax_model_is_widened(xp):
+    model = lambda x: fft_convolution(xp.module.asarray(x))  # noqa: E731
+    assert am.check_causal(model, normal(2, T, WIDTH).astype(np.float32)).ok

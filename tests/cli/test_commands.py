@@ -99,9 +99,9 @@ def test_expressions_are_never_run(run, tmp_path, text, message):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_huge_grid_is_not_printed(run):
-    code, _, err = run("show", "causal()", "1000000")
-    assert code == 2 and "--plot" in err
+def test_a_huge_grid_is_summarised(run):
+    code, out, _ = run("show", "causal()", "1000000")
+    assert code == 0 and "partly visible" in out and len(out) < 5000
 
 
 @pytest.mark.parametrize(

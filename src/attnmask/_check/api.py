@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from attnmask._arrays import Array, to_host
+from attnmask._check.calling import real_tokens
 from attnmask._check.options import Options
 from attnmask._check.reach import Reach
 from attnmask._check.report import Report
@@ -27,8 +28,8 @@ def check_causal(model: Model, x: Array, **options: Any) -> Report:
     'leak'
 
     The check changes later tokens and watches the earlier outputs, which takes about one forward
-    pass per token. It runs in the model's own train or eval mode, and leaves torch and Flax NNX
-    modules, `x` and the global random state as they were.
+    pass per token. It runs in the model's own train or eval mode, and leaves the model, its
+    arguments and the random state as they were.
 
     Args:
         model: any callable that returns one entry per token: an array, or a tuple, dict or
@@ -41,7 +42,7 @@ def check_causal(model: Model, x: Array, **options: Any) -> Report:
         args, kwargs: the model's other arguments, which stay the same in every pass.
         input_name: pass `x` by this keyword, not as the first argument.
         output: the index, key or attribute of the result to watch, or a function that picks it.
-            By default `logits`, `last_hidden_state`, or the first array of a fitting shape.
+            By default `logits`, `last_hidden_state`, or else the arrays with an entry per token.
         vocab_size: new ids are drawn below this. By default it is read from a torch module's
             embedding; failing that, ids go up to the largest in `x`.
         keep: ids that are never replaced or drawn, such as those that the model makes masks from.
@@ -51,7 +52,8 @@ def check_causal(model: Model, x: Array, **options: Any) -> Report:
         seed: for the replacement tokens.
     """
     subject = Subject(model, x, Options.of(model, x, options))
-    return run(subject, Reach.causal(*subject.x.shape[:2]))
+    judged = real_tokens(subject.input_name, subject.kwargs, subject.x.shape[:2])
+    return run(subject, Reach.causal(judged))
 
 
 def check_mask(

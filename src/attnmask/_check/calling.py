@@ -4,7 +4,9 @@ import contextlib
 import inspect
 from typing import Any
 
-from attnmask._arrays import Array
+import numpy as np
+
+from attnmask._arrays import Array, library_of, to_host
 from attnmask._check.compare import is_float
 from attnmask._check.options import Options
 
@@ -31,6 +33,21 @@ def keywords(model: Any, x: Array, options: Options) -> tuple[str | None, dict[s
     takes_text = model.main_input_name == "input_ids"
     if f"decoder_{name}" not in inspect.signature(model.forward).parameters:
         return name if takes_text else None, kwargs
+    if f"decoder_{name}" in kwargs:
+        raise ValueError(
+            f"x goes to the decoder as decoder_{name}, which kwargs holds too. Pass the decoder's "
+            f"tokens as x and the encoder's as kwargs={{'{model.main_input_name}': source}}."
+        )
     if takes_text and not {"input_ids", "inputs_embeds", "encoder_outputs"} & set(kwargs):
         kwargs[name] = x  # the encoder reads this one all along
     return f"decoder_{name}", kwargs
+
+
+def real_tokens(input_name: str | None, kwargs: dict[str, Any], shape: tuple[int, ...]) -> Array:
+    """(batch, time): False where a tokenizer's `attention_mask` among `kwargs` marks padding."""
+    is_decoder = (input_name or "").startswith("decoder_")
+    mask: Any = kwargs.get("decoder_" * is_decoder + "attention_mask")
+    is_transformers = (input_name or "").endswith(("input_ids", "inputs_embeds"))
+    if is_transformers and library_of(mask) and tuple(mask.shape) == shape:
+        return to_host(mask != 0)
+    return np.ones(shape, bool)

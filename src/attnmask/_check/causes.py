@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from attnmask._check.plan import token
 from attnmask._check.reach import Flags, Reach
 from attnmask._check.survey import Column
 
@@ -42,6 +43,10 @@ AHEAD = (
     "a centred convolution half its kernel."
 )
 CHUNKS = "tokens see each other inside chunks{}. Mask within each chunk as well as between chunks."
+PREFIX = (
+    "the first tokens see each other, and later ones are masked. Look for a bidirectional prefix "
+    "or first chunk that is longer than the mask allows."
+)
 SINGLE = "a single pair leaks, and its neighbours do not. Look for a wrong cell or index."
 IRREGULAR = (
     "the leak follows no fixed pattern, so it may depend on the values. Look for routing, top-k, "
@@ -69,28 +74,30 @@ def _within_row(columns: list[Column], reach: Reach, row: int) -> str:
     leaking = [column for column in columns if column.leaked[row].any()]
     if all(reach.padding[row, column.key] for column in leaking):
         return PADDING
-    if len(leaking) == 1 < len(columns) and leaking[0].leaked[row].sum() == 1:
-        return SINGLE
     kin = {column.key: _same_document(reach, row, column.key) for column in columns}
     if not any((column.leaked[row] & kin[column.key]).any() for column in leaking):
         return DOCUMENTS
+    if len(leaking) == 1 < len(columns) and leaking[0].leaked[row].sum() == 1:
+        return SINGLE
     ahead = {column.key: (column.leaked[row] & kin[column.key])[: column.key] for column in columns}
     if not any(queries.any() for queries in ahead.values()):
         return PAST if reach.closed else WINDOW
     allowed = {c.key: (~c.forbidden[row] | ~kin[c.key])[: c.key] for c in columns}
     if all((ahead[key] | allowed[key]).mean() >= 0.9 for key in ahead if key):
-        later = [c.size[row, c.key + 1 :][~c.forbidden[row, c.key + 1 :]] for c in columns]
+        # An inverted mask leaves the last query no key, and a finite fill then shows it all.
+        later = [c.size[row, c.key + 1 : -1][~c.forbidden[row, c.key + 1 : -1]] for c in columns]
         is_inverted = any(map(len, later)) and not any(sizes.any() for sizes in later)
         return INVERTED if is_inverted else NO_MASK
     return _local(ahead, allowed, reach.judged.shape[1])
 
 
 def _same_document(reach: Reach, row: int, key: int) -> Flags:
-    """The queries that share a reachable token with `key`; all, where layers reach ever further."""
-    queries = np.zeros_like(reach.judged)
-    queries[row, key] = True
-    strangers = reach.blind_to(~reach.hidden_from(queries))[row]
-    return np.asarray(~strangers | (not reach.closed))
+    """The tokens that the mask links to `key` by any chain of steps, in either direction."""
+    linked, count = token(reach, row, key), 0
+    while count < (count := int(linked.sum())):
+        linked |= ~reach.hidden_from(linked)
+        linked |= reach.judged & ~reach.blind_to(linked)
+    return np.asarray(linked[row])
 
 
 def _local(ahead: dict[int, Flags], allowed: dict[int, Flags], length: int) -> str:
@@ -105,6 +112,9 @@ def _local(ahead: dict[int, Flags], allowed: dict[int, Flags], length: int) -> s
     distance = max(key - int(queries.argmax()) for key, queries in ahead.items() if queries.any())
     if fits({key: key - distance for key in ahead}):
         return OFF_BY_ONE if distance == 1 else AHEAD.format(distance)
+    last = max(key for key, queries in ahead.items() if queries.any())
+    if last < max(ahead) and fits({key: key * (key > last) for key in ahead}):
+        return PREFIX
     if sizes := [n for n in range(2, min(length, 4097)) if fits({k: k - k % n for k in ahead})]:
         return CHUNKS.format(f" of {' or '.join(map(str, sizes))}" * (len(sizes) <= 3))
     return IRREGULAR

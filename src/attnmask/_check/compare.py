@@ -2,15 +2,16 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnmask._arrays import Array, kind_of, library_of, target_of, to_host, wide_dtype
+from attnmask._arrays import Array, host_values, kind_of, library_of, target_of, to_host, wide_dtype
 from attnmask._check.reach import Flags
 
 Floats = NDArray[np.float64]
+BLOCK_CELLS = 2**16
 
 
 def is_float(x: Array) -> bool:
@@ -23,14 +24,24 @@ def widened(x: Array) -> Array:
     return xp.astype(x, wide_dtype(xp, x.dtype), copy=False) if is_float(x) else x
 
 
-@contextlib.contextmanager
-def exactly(x: Array) -> Iterator[None]:
+def exactly(x: Array) -> contextlib.AbstractContextManager[Any]:
     """For arithmetic on outputs: it may overflow, and JAX must not round float64 to float32."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(np.errstate(all="ignore"))
-        if library_of(x) == "jax" and x.dtype == np.float64:
-            stack.enter_context(sys.modules["jax"].enable_x64(True))
-        yield
+    if library_of(x) == "jax" and x.dtype == np.float64:
+        return sys.modules["jax"].enable_x64(True)  # type: ignore[no-any-return]
+    return np.errstate(all="ignore")
+
+
+def nearby(x: Array) -> Array:
+    """`x` as NumPy if that takes no copy, since NumPy compares several times faster than torch."""
+    if library_of(x) == "torch" and (x := x.detach()).dtype == sys.modules["torch"].bfloat16:
+        return x
+    host = host_values(x)
+    return x if host is None else host
+
+
+def copied(x: Array) -> Array:
+    """For an output that must last: a model may write each result to the same buffer."""
+    return x if library_of(x) == "jax" else target_of(x).xp.asarray(x, copy=True)
 
 
 def epsilon(x: Array) -> float:
@@ -38,43 +49,55 @@ def epsilon(x: Array) -> float:
     xp = target_of(x).xp
     if kind_of(xp, x.dtype) in ("bool", "integral"):
         return 0.0
-    return 2.0**-7 if "bfloat16" in str(x.dtype) else float(xp.finfo(x.dtype).eps)
+    is_bfloat16 = getattr(x.dtype, "itemsize", 4) == 2 and "bfloat16" in str(x.dtype)
+    return 2.0**-7 if is_bfloat16 else float(xp.finfo(x.dtype).eps)
 
 
 def differ(a: Array, b: Array) -> Flags:
     """Which tokens differ at all. Every probe pays for this, and clean ones for nothing else."""
-    if library_of(a) == "torch" and a.is_cpu:  # NumPy compares several times faster than torch
-        torch = sys.modules["torch"]
-        if a.dtype == b.dtype == torch.bfloat16:
-            a, b = a.view(torch.int16), b.view(torch.int16)
-        a, b = a.numpy(force=True), b.numpy(force=True)
+    if library_of(a) == "torch" and a.is_cpu and a.dtype == b.dtype:  # bfloat16, as its bits
+        a, b = (out.view(sys.modules["torch"].int16).numpy() for out in (a, b))
+    if isinstance(a, np.ndarray):
+        return np.asarray((a != b).any(-1))
     with exactly(a):
-        return np.asarray(to_host(target_of(a).xp.any(a != b, axis=-1)))
+        return to_host(target_of(a).xp.any(a != b, axis=-1))
 
 
-def distance(a: Array, b: Array) -> Floats:
+def distance(a: Array, b: Array, among: Flags) -> Floats:
     """Each token's largest change, relative to the largest value of `a` among those that changed.
 
     Constant cells, such as the -1e9 of a banned token, thus do not set the scale. A cell that is
-    NaN in `a` shows nothing; any other change to or from a non-finite value is NaN.
+    NaN in `a` shows nothing; any other change to or from a non-finite value is NaN. Tokens that
+    are not `among` those given count as unchanged.
     """
+    peaks = np.zeros((2, *among.shape))
+    with exactly(a):
+        if isinstance(a, np.ndarray):  # in pieces that stay in the processor's cache
+            tokens, step = np.nonzero(among), max(1, BLOCK_CELLS // a.shape[-1])
+            for start in range(0, len(tokens[0]), step):
+                rows, times = (index[start : start + step] for index in tokens)
+                peaks[:, rows, times] = _peaks(a[rows, times], b[rows, times])
+        else:
+            peaks[:, among] = np.array(_peaks(a, b))[:, among]
+    size = peaks[0] / (peaks[1].max() or np.nan_to_num(peaks[0]).max() or 1.0)
+    # float32 cannot tell all large integers apart.
+    return np.asarray(size if epsilon(a) else np.maximum(size, 1e-7 * (among & differ(a, b))))
+
+
+def _peaks(a: Array, b: Array) -> tuple[Floats, Floats]:
+    """Along the last axis: the largest change, and the largest value of `a` that changed."""
     xp = target_of(a).xp
 
     def peak(cells: Array) -> Floats:
         return np.array(to_host(xp.max(cells, axis=-1)), np.float64)
 
-    with exactly(a):
-        if not epsilon(a):  # float32 cannot tell all large integers apart
-            rough = distance(xp.astype(a, xp.float32), xp.astype(b, xp.float32))
-            return np.asarray(np.maximum(rough, 1e-7 * differ(a, b)))
-        a, b = widened(a), widened(b)
-        size = peak(moves := xp.abs(a - b))
-        if not np.isfinite(size).all():
-            size = peak(moves := xp.where((a != b) & (a == a), moves, 0.0))
-            size[np.isinf(size)] = np.nan
-            a, moves = (xp.where(xp.isfinite(cells), cells, 0.0) for cells in (a, moves))
-        scale = peak(xp.abs(a) * xp.sign(moves)).max()
-    return np.asarray(size / (scale or np.nan_to_num(size).max() or 1.0))
+    a, b = (widened(out) if epsilon(out) else xp.astype(out, xp.float32) for out in (a, b))
+    size = peak(moves := xp.abs(a - b))
+    if not np.isfinite(size).all():
+        size = peak(moves := xp.where((a != b) & (a == a), moves, 0.0))
+        size[np.isinf(size)] = np.nan
+        a = xp.where(xp.isfinite(a) & xp.isfinite(moves), a, 0.0)
+    return size, peak(xp.abs(a) * xp.astype(moves > 0, moves.dtype))
 
 
 def unreadable(out: Array) -> Flags:
@@ -83,7 +106,8 @@ def unreadable(out: Array) -> Flags:
         return np.zeros(out.shape[:2], bool)
     xp = target_of(out).xp
     with exactly(out):
-        high, low = (to_host(widened(extreme(out, axis=-1))) for extreme in (xp.max, xp.min))
+        high = to_host(widened(xp.max(out, axis=-1)))
+        low = high if np.isfinite(high).all() else to_host(widened(xp.min(out, axis=-1)))
     return np.asarray(np.isnan(high) | (np.isinf(high) & (high == low)))
 
 

@@ -54,7 +54,7 @@ class Float64(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if not self.active:
             return func(*args, **kwargs)
-        if func is torch.nn.functional.dropout:
+        if "dropout" in name and func.__module__ == "torch.nn.functional":
             self.skipped_dropout |= bool(kwargs["training"] and kwargs["p"])
             return args[0]
         if name in CASTS:

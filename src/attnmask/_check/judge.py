@@ -119,7 +119,7 @@ class Judge:
                     "state that it keeps between calls."
                 )
             self.warmed_up = self.subject.stateful = True
-            self.subject.restore()
+            self.subject.state.restore()
             trial.base.outputs.clear()
             return False
         return True

@@ -15,6 +15,7 @@ from attnmask._check.outputs import leaves
 from attnmask._check.reach import Reach
 from attnmask._check.trial import Trial
 
+FILL = 1e30  # larger values are a mask's fill, and would drown a sum
 Readings = list[Floats]  # one for each way to read a tensor's axes
 Call = tuple[list[Readings], Readings]  # a call's inputs, and its first output that holds tokens
 
@@ -72,7 +73,10 @@ def _read(tensor: Any, shape: tuple[int, int], axis: int, watched: Any, row: int
         for number in axes:
             view = view.index_select(number, index)
         view = view.movedim(axes[0], 0).reshape(len(index), -1).abs().cpu().double()
-        readings.append(view.where(view < 1e30, 0).sum(1).numpy())  # without masks' fills
+        sums = view.sum(1)
+        if not sums.max() < FILL:
+            sums = view.where(view < FILL, 0).sum(1)
+        readings.append(sums.numpy())
     return readings
 
 
@@ -87,7 +91,9 @@ def _trace(meter: Meter, sample: Sample, read: Any) -> dict[tuple[str, int], Cal
             if not isinstance(tensor, torch.Tensor) or tensor.is_nested or not tensor.numel():
                 continue
             if tensor.layout == torch.strided and tensor.dtype != torch.bool:
-                yield from filter(None, [read(tensor)])
+                with torch._C.DisableTorchFunction():  # reading needs no widening
+                    found = read(tensor)
+                yield from filter(None, [found])
 
     def traced(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = list(readings((args, kwargs)))

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from attnmask._arrays import Array, target_of
-from attnmask._check.compare import Floats, differ, distance, exactly
+from attnmask._arrays import Array
+from attnmask._check.compare import Floats, copied, differ, distance, exactly
 from attnmask._check.reach import Flags
 from attnmask._check.subject import Subject
 from attnmask._check.values import Values
@@ -42,34 +42,47 @@ class Meter:
     tolerance: float = 0.0
     skipped_dropout: bool = False
 
-    def run(self, sample: Sample, *within: AbstractContextManager[Any]) -> Array:
+    def run(
+        self, sample: Sample, *within: AbstractContextManager[Any], keep: bool = False
+    ) -> Array:
         subject = self.subject
         if self.mode == "native":
-            return subject.run(sample.values, *within)
+            return subject.run(sample.values, *within, keep=keep)
         dtype = None if subject.uses_torch else subject.target.xp.float64
-        return subject.run(sample.values, self._instrument(), *within, dtype=dtype)
+        return subject.run(sample.values, self._instrument(), *within, dtype=dtype, keep=keep)
 
     def output(self, sample: Sample) -> Array:
         if self.mode not in sample.outputs:
-            out = self.run(sample)
-            with exactly(out):  # a copy, because a model may write each result to the same buffer
-                sample.outputs[self.mode] = target_of(out).xp.asarray(out, copy=True)
+            sample.outputs[self.mode] = self.run(sample, keep=True)
         return sample.outputs[self.mode]
 
     def change(self, base: Sample, other: Sample, watched: Flags, *, fresh: bool = False) -> Change:
         """The change at the `watched` tokens. With `fresh`, `other` gets a new pass."""
         before = self.output(base)
         after = self.run(other) if fresh else self.output(other)
-        moved = differ(before, after)
-        self.subject.responded |= moved
-        if not (moved & watched).any():
-            return Change(np.zeros(moved.shape), 1.0)
+        if self._is_still(before, after, watched, self.floor(other)):
+            return Change(np.zeros(watched.shape), 1.0)
         if fresh and other is not base:
-            with exactly(after):
-                other.outputs[self.mode] = target_of(after).xp.asarray(after, copy=True)
-        size = distance(before, after)
+            other.outputs[self.mode] = copied(after)
+        size = distance(before, after, differ(before, after))
         quiet = ~watched | (size <= self.floor(other))
         return Change(np.where(quiet, 0, size), max(np.nan_to_num(size).max(), other.gain))
+
+    def _is_still(self, before: Array, after: Array, watched: Flags, floor: float) -> bool:
+        """The quick answer for a clean probe, which reads little but the `watched` tokens."""
+        times, moved = watched.any(0).nonzero()[0], np.zeros_like(watched)
+        has_responded = self.subject.responded.any()
+        span = (
+            slice(int(times[0]), int(times[-1]) + 1)
+            if has_responded and len(times)
+            else slice(None)
+        )
+        with exactly(before):
+            moved[:, span] = differ(before[:, span, :], after[:, span, :])
+        self.subject.responded |= moved
+        moved &= watched
+        # Fewer tokens give a smaller scale, so this errs towards a closer look.
+        return not moved.any() or bool(floor and (distance(before, after, moved) <= floor).all())
 
     def floor(self, sample: Sample) -> float:
         """Large values raise rounding errors, but a tolerance leaves room for the first 100x."""
@@ -84,7 +97,7 @@ class Meter:
                 with Float64(active=self.mode == "float64") as mode:
                     yield
                 self.skipped_dropout |= mode.skipped_dropout
-            elif self.subject.target.library == "jax":
+            elif "jax" in sys.modules:  # JAX models take NumPy inputs too
                 with sys.modules["jax"].enable_x64(True):
                     yield
             else:

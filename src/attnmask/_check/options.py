@@ -64,10 +64,6 @@ class Options:
                 "sequence pass x[None], or batched=False with time_axis=0."
             )
 
-    @property
-    def time_axis_of_output(self) -> int:
-        return self.time_axis if self.output_time_axis is None else self.output_time_axis
-
     def select(self, result: Any) -> Any:
         """The part of the model's result that `output` names."""
         if callable(self.output):

@@ -1,15 +1,16 @@
 """Picks the per-token array out of whatever a model returns."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from attnmask._arrays import library_of
+from attnmask._arrays import Array, library_of
 
+Path = tuple[Any, ...]  # the keys, indices and attributes that lead to an array in a result
 MAIN_OUTPUTS = ("logits", "last_hidden_state")
 
 
-def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Array]]:
     """The arrays in nested tuples, lists, dicts and dataclasses, each with its path."""
     items: Any = ()
     if library_of(value):
@@ -32,12 +33,8 @@ def leading_axes(ndim: int, time_axis: int, batched: bool) -> tuple[int, ...]:
     return (int(time_axis == 0), time_axis) if batched else (time_axis,)
 
 
-def per_token(result: Any, sizes: tuple[int, ...], time_axis: int) -> list[tuple[Any, ...]]:
-    """Paths of the arrays in `result` whose batch and time axes have `sizes`, the best first.
-
-    Only the best is watched: a final state or pooled vector rightly depends on every token, and
-    may have the same shape by chance.
-    """
+def per_token(result: Any, sizes: tuple[int, ...], time_axis: int) -> list[Path]:
+    """Paths of the arrays in `result` whose batch and time axes have `sizes`, the best first."""
 
     def fits(array: Any) -> bool:
         if array.ndim < len(sizes) or not -array.ndim <= time_axis < array.ndim:
@@ -47,9 +44,7 @@ def per_token(result: Any, sizes: tuple[int, ...], time_axis: int) -> list[tuple
 
     found = dict(leaves(result))
     if paths := [path for path, array in found.items() if fits(array)]:
-        return sorted(
-            paths, key=lambda p: (not set(p[-1:]) & {*MAIN_OUTPUTS}, found[p].ndim == len(sizes))
-        )
+        return sorted(paths, key=lambda p: (not is_main(p), found[p].ndim == len(sizes)))
     shapes = ", ".join(str(tuple(array.shape)) for array in found.values())
     rows = f" and {sizes[0]} batch rows" if len(sizes) == 2 else ""
     raise ValueError(
@@ -58,3 +53,32 @@ def per_token(result: Any, sizes: tuple[int, ...], time_axis: int) -> list[tuple
         "time_axis=, output_time_axis= or batched=False, or wrap the model in a function that "
         "returns its per-token output."
     )
+
+
+def companions(arrays: dict[Path, Array], time_axis: int, shorter: Callable[[], Any]) -> list[Path]:
+    """The first of `arrays`, and unless its name settles it, the others with an entry per token.
+
+    A final state rightly depends on every token, and may fit by chance; so do scores before
+    masking. The result for an input that is one token `shorter` tells them from a second head.
+    """
+    (best, first), *rest = arrays.items()
+    others = {path: array for path, array in rest if array.dtype == first.dtype}
+    if not others or is_main(best):
+        return [best]
+    length = first.shape[time_axis]
+    try:
+        shapes = {path: tuple(array.shape) for path, array in leaves(shorter())}
+    except Exception:  # the model takes one length only
+        alike = [path for path, array in others.items() if array.shape == first.shape]
+        return [best, *alike] if tuple(first.shape).count(length) == 1 else [best]
+
+    def follows(path: Path) -> bool:
+        shape = list(others[path].shape)
+        shape[time_axis] -= 1
+        return shapes.get(path) == tuple(shape)
+
+    return [best, *filter(follows, others)]
+
+
+def is_main(path: Path) -> bool:
+    return bool(path) and path[-1] in MAIN_OUTPUTS

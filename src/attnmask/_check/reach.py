@@ -26,10 +26,11 @@ class Reach:
     closed: bool  # whether more layers would reach no further
 
     @classmethod
-    def causal(cls, batch: int, length: int) -> Self:
-        tokens = np.arange(batch * length)
-        judged = np.ones((batch, length), bool)
-        return cls(tokens, tokens - tokens % length, tokens + 1, judged, ~judged, closed=True)
+    def causal(cls, judged: Flags) -> Self:
+        tokens, length = np.arange(judged.size), judged.shape[1]
+        return cls(
+            tokens, tokens - tokens % length, tokens + 1, judged, np.zeros_like(judged), closed=True
+        )
 
     @classmethod
     def of(cls, visible: Flags, padding: Flags, batch: int, layers: int | None) -> Self:

@@ -40,7 +40,7 @@ def run(subject: Subject, reach: Reach) -> Report:
     except Inconclusive as reason:
         return _report("inconclusive", search, [], str(reason))
     finally:
-        subject.restore()
+        subject.state.restore()
 
 
 def _source(subject: Subject, rng: np.random.Generator) -> Source:
@@ -88,15 +88,17 @@ def _report(
 def _notes(search: Search, share: float) -> Iterator[str]:
     """What this pass does not show."""
     meter, subject = search.judge.meter, search.judge.subject
-    if share < 1:
+    if search.source.kept.any():
+        yield "tokens in keep= were never changed, so a leak from one of them could not show."
+    elif share < 1:
         yield "some pairs of nearby tokens were not tried; a larger budget= tries more."
     if meter.mode == "float64":
         yield "outputs moved by rounding alone, as with experts or FFTs, so probes ran in float64."
     elif meter.tolerance > FLOAT64_NOISE:
         yield f"changes below {meter.tolerance:.1g} of the output's size were taken for rounding."
-    if len(subject.paths) > 1:
-        path = "".join(f"[{name!r}]" for name in subject.paths[0])
-        yield f"only the result's {path} was watched; output= picks another."
+    if subject.unwatched:
+        names = ", ".join("".join(f"[{name!r}]" for name in path) for path in subject.watched)
+        yield f"only the result's {names} was watched; output= picks another."
     if len(subject.x) == 1:
         yield "x has one row, so leaks between batch rows could not show."
     if subject.modules:
@@ -104,5 +106,6 @@ def _notes(search: Search, share: float) -> Iterator[str]:
         yield f"this holds for {mode} mode; {other} mode may take other code paths."
     yield (
         "a pass cannot show labels that are not shifted, an input that already holds its target, "
-        "a wrong KV cache, or a leak that only other values or lengths trigger."
+        "a wrong KV cache, a leak in a branch whose weights are still zero, or one that only other "
+        "values or lengths trigger."
     )

@@ -1,6 +1,7 @@
 """Makes the planned probes until one shows a leak."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -81,7 +82,7 @@ class Search:
                     continue
                 raise
             if not size.any():
-                self.clean.append(probe)
+                self.clean.append(replace(probe, changed=probe.changed & ~self.source.kept))
                 if probe.mapped and trial.changed.any():
                     self.columns.append(Column.of(trial, meter, self.reach))
                 return None

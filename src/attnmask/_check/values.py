@@ -32,6 +32,8 @@ class Source:
         """`limit` is the largest float of the input's dtype, or the vocabulary's size (or 0)."""
         self.x, self.rng = x, rng
         self.fixed = np.isin(x, keep)
+        self.kept = self.fixed.reshape(*x.shape[:2], -1).all(-1)  # tokens that never change
+        self._keeps = bool(self.fixed.any())
         self.are_ids = x.dtype.kind in "biu"
         self.styles = self._ids(int(limit), keep) if self.are_ids else self._floats(limit)
 
@@ -50,7 +52,7 @@ class Source:
         begins = changed.copy()
         begins[:, 1:] &= ~changed[:, :-1]
         values[changed] = style.draw(base[changed], begins[changed])
-        return np.where(self.fixed, self.x, values) if self.fixed.any() else values
+        return np.where(self.fixed, self.x, values) if self._keeps else values
 
     def nudge(self, values: Values, changed: Flags) -> Values:
         """A copy with the `changed` floats shrunk by up to a few steps of bfloat16."""

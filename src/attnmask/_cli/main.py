@@ -16,7 +16,6 @@ from attnmask._cli.expression import parse_mask
 from attnmask._cli.models import load
 
 EXIT_CODES = {"ok": 0, "leak": 1, "inconclusive": 2, "error": 2}
-MAX_TEXT_CELLS = 2**20
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,8 +38,6 @@ def _show(given: argparse.Namespace) -> str:
     mask, q_len, kv_len = parse_mask(given.mask), given.q_len, given.kv_len or given.q_len
     if given.plot:
         _plotting(given.plot).mask(mask, q_len, kv_len).savefig(given.plot)
-    elif q_len * kv_len > MAX_TEXT_CELLS:
-        raise ValueError(f"{q_len} x {kv_len} cells are too many for text; use --plot FILE")
     else:
         print(mask.show(q_len, kv_len))
     return "ok"

@@ -12,7 +12,7 @@ import numpy as np
 
 from attnmask._arrays import Array, namespace_named
 from attnmask._check.calling import embedding_size
-from attnmask._check.state import find_modules
+from attnmask._check.contents import Contents
 
 SMALL_VOCABULARY = 16  # for a model that does not show its own
 
@@ -27,7 +27,8 @@ def load(given: Namespace) -> tuple[Any, Array, dict[str, Any]]:
             f"{given.model} must return model, (model, x) or (model, x, options), but returned "
             f"{type(made).__name__}"
         )
-    torch_modules, nnx_modules = find_modules(model)
+    contents = Contents(model)
+    torch_modules, nnx_modules = contents.torch_roots, contents.nnx_roots
     if given.train:
         for module in (*torch_modules, *nnx_modules):
             module.train()
