@@ -110,6 +110,11 @@ class Grid:
         return self.static and all(map(is_host, self.values)) and not self.code.functions
 
     @property
+    def key_bytes(self) -> int:
+        """About how much memory a cache holds on to through `key`."""
+        return 256 * len(self.formula.program)
+
+    @property
     def key(self) -> object:
         """Stands for the cells in caches; None if they may differ from one call to the next."""
         parts: list[Any] = [self.formula, self.q_len, self.kv_len]

@@ -10,7 +10,7 @@ from attnmask._layout.grid import Grid
 from attnmask._layout.tiles import HIDDEN, MIXED, VISIBLE, Tiles
 from attnmask._layout.vectors import Vectors
 
-TINY = 1 << 16  # below this much work, testing every cell is quicker than planning
+TINY = 1 << 19  # below this much work, testing every cell is quicker than planning
 _WIDTH = 16  # keys per tile
 _SHORT = 48  # a run of fewer keys than this is not worth a step of its own
 _GROUP = 32  # bands that are planned at a time
@@ -140,7 +140,7 @@ def plans(grid: Grid, height: int, weight: int, *, by_row: bool = True) -> tuple
         for row, bands in enumerate(lists)
     )
     spans = sum(2 + len(b.live) + len(b.dead) + 2 * len(b.mixed) for bands in lists for b in bands)
-    return CACHE.keep(key, result, 128 * spans + 256 * len(grid.formula.program))
+    return CACHE.keep(key, result, 128 * spans + grid.key_bytes)
 
 
 def banded_plans(grid: Grid, weight: int, lowest: int, tallest: int) -> tuple[Plan, ...]:

@@ -60,7 +60,7 @@ def whole_stencil(grid: Grid, target: Target) -> np.ndarray:
     hidden: np.ndarray | None = CACHE.get(key)
     if hidden is None:
         hidden = ~_visible(_vectors(grid, target), None, EVERY, EVERY)
-        CACHE.keep(key, hidden, hidden.nbytes + 256 * len(grid.formula.program))
+        CACHE.keep(key, hidden, hidden.nbytes + grid.key_bytes)
     return hidden
 
 

@@ -83,6 +83,8 @@ def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
         np.copyto(out, fill, "unsafe", hidden)
         return out
     out = np.empty_like(scores) if out is None else out
+    if out.strides[-2] < out.strides[-1]:  # transposed: lay the stencil out the same way
+        hidden = np.ascontiguousarray(hidden.mT).mT
     keep = np.subtract(hidden, 1, dtype=f"i{size}")
     bits = np.bitwise_and(scores.view(keep.dtype), keep, out=out.view(keep.dtype))
     bits |= ~keep & np.array(fill, scores.dtype).view(keep.dtype)

@@ -16,7 +16,7 @@ from attnmask._backends import blocks, portable
 from attnmask._backends.on_numpy.threads import share, thread_count
 from attnmask._backends.walk import Block, cut, fit, live_rows, places
 from attnmask._layout.grid import Grid
-from attnmask._layout.plan import plans
+from attnmask._layout.plan import Plan, plans
 from attnmask._layout.stencil import Stencils
 from attnmask._layout.vectors import Vectors
 
@@ -35,6 +35,15 @@ def _cells(grid: Grid, block: Block) -> Array:
     """A block's live cells, for the portable form."""
     visible = portable.band_cells(Vectors(grid, HOST), block.band, block.plan.row)
     return visible if len(visible) == 1 else visible[block.lead[0]]
+
+
+def _run(work: Any, schedule: Sequence[Plan], lead: Sequence[int], group: int, cost: int) -> None:
+    """Share out blocks that stay in cache. One cell takes as long as copying `cost` cells."""
+    live = sum((b.rows.stop - b.rows.start) * b.width for plan in schedule for b in plan.bands)
+    cells = live * math.prod(lead) * group // len(schedule)
+    threads = thread_count(cells * cost)
+    budget = min(2 * _IN_CACHE, cells // threads + 1) // group
+    share(work, cut(schedule, lead, budget), threads)
 
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
@@ -71,7 +80,7 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
                 )
 
     schedule = plans(grid, 64, 4 * math.prod(lead))
-    share(work, cut(schedule, lead, 2 * _IN_CACHE), thread_count(4 * scores.size))
+    _run(work, schedule, lead, 1, 4)
     return out
 
 
@@ -159,7 +168,6 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
                 lse[index][odd] = safe[1].reshape(odd.shape)[odd]
 
     schedule = plans(grid, max(64 // group, 16), batch * heads * width // 16)
-    tasks = cut(schedule, (batch, kv_heads), 2 * _IN_CACHE // group)
-    cells = sum(b.width * max(b.rows.stop - b.rows.start, 8) for p in schedule for b in p.bands)
-    share(work, tasks, thread_count(cells * batch // len(schedule) * heads * width // 8))
+    cost = 4 + width // min(q_len * group, 16)  # with few rows, reading the keys dominates
+    _run(work, schedule, (batch, kv_heads), group, cost)
     return output.reshape(batch, heads, q_len, -1), lse.reshape(batch, heads, q_len)

@@ -23,6 +23,7 @@ from attnmask._backends.walk import (
     paint,
     unplanned,
 )
+from attnmask._layout.cache import CACHE
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import plans
 from attnmask._layout.stencil import Stencils, clipped, diagonal_line
@@ -86,7 +87,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
         _apply_strokes(out, scores, *diagonals, fill)
         return out
     if unplanned(grid, scores.numel()):
-        return _select(out, scores, aligned_stencil(grid, CPU, scores.ndim), fill)
+        return _select(out, scores, grid, fill)
     lead = scores.shape[:-2]
     count = math.prod(lead)
     blocks = cut(plans(grid, 256 if count < 4 else 128, count), lead, None)
@@ -94,14 +95,19 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     return out
 
 
-def _select(out: Array, scores: Array, hidden: np.ndarray, fill: float) -> Array:
+def _select(out: Array, scores: Array, grid: Grid, fill: float) -> Array:
     """Mask every cell in one go. Making bounds pays only where several matrices share them."""
-    if scores.numel() < 6 * hidden.size:
-        return torch.where(
-            torch.from_numpy(hidden), scores.new_full((), fill), scores.detach(), out=out
-        )
-    low, high = clamp_bounds(hidden, scores.dtype, fill.hex()).unbind()
-    torch.clamp(scores.view(low.dtype), low, high, out=out.view(low.dtype))
+    key = grid.key
+    key = key and (key, scores.ndim, scores.dtype, fill.hex())
+    bounds = CACHE.get(key)
+    if bounds is None:
+        hidden = aligned_stencil(grid, CPU, scores.ndim)
+        if scores.numel() < 4 * hidden.size:
+            value = scores.new_full((), fill)
+            return torch.where(torch.from_numpy(hidden), value, scores.detach(), out=out)
+        bounds = clamp_bounds(hidden, scores.dtype, fill.hex())
+        CACHE.keep(key, bounds, bounds.nbytes + grid.key_bytes)
+    torch.clamp(scores.view(bounds.dtype), *bounds.unbind(), out=out.view(bounds.dtype))
     return out
 
 

@@ -55,8 +55,10 @@ def _masked(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
     if _whole_rows(scores, grid):
-        weights = _masked(scores, grid, -math.inf, None).contiguous()
-        torch.softmax(weights, -1, out=weights)
+        weights = _masked(scores, grid, -math.inf, None)
+        # In place is slower for short rows, and pays only where a new buffer means page faults.
+        reuse = weights.nbytes >= 1 << 25 and weights.is_contiguous()
+        weights = torch.softmax(weights, -1, out=weights if reuse else None)
         if math.isnan(weights.select(-1, 0).sum()):  # torch gives NaN for a row of -inf too
             empty_rows = _masked(scores, grid, -math.inf, None).amax(-1) == -math.inf
             weights[empty_rows] = 0
