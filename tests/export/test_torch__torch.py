@@ -216,10 +216,13 @@ def test_bad_input():
 
 def tiles_of(counts, indices):
     chosen = torch.arange(indices.shape[-1]) < counts[..., None]
-    return torch.zeros_like(chosen).scatter(-1, indices.long(), chosen)
+    return torch.zeros_like(indices).scatter_add(-1, indices.long(), chosen.int()) == 1
 
 
-def test_flex_tables_and_mask_mod_on_every_pattern():
+@pytest.mark.parametrize("on_host", [True, False])
+def test_flex_tables_and_mask_mod_on_every_pattern(on_host, monkeypatch):
+    if not on_host:  # the torch operations that a GPU runs
+        monkeypatch.setattr("attnmask._backends.on_torch.flex.is_plain_tensor", lambda x: False)
     for mask, cells, *_ in [*square(14, 2, torch.tensor), *placed(60, 14)]:
         q_len, kv_len = cells.shape[2:]
         found = to_flex(mask, q_len, kv_len, block_size=(2, 4))
@@ -243,8 +246,12 @@ def test_flex_tables_equal_torchs_own(size):
     theirs = create_block_mask(
         lambda b, h, q, k: (k <= q) & (ids[q] == ids[k]), 1, 1, size, size, "cpu"
     )
-    for a, b in zip(ours.as_tuple()[:10], theirs.as_tuple()[:10], strict=True):
-        torch.testing.assert_close(a, b)
+    for name in ("kv", "full_kv", "q", "full_q"):
+        a, b = (
+            [getattr(x, f"{name}_{part}") for part in ("num_blocks", "indices")]
+            for x in (ours, theirs)
+        )
+        torch.testing.assert_close([a[0], a[1] * 0, tiles_of(*a)], [b[0], b[1] * 0, tiles_of(*b)])
 
 
 @pytest.mark.needs("compile")

@@ -5,6 +5,8 @@ A tile is judged from the least and greatest value of each vector in it, so no c
 
 from typing import Any
 
+import numpy as np
+
 from attnmask._arrays import Array
 from attnmask._formula.code import run
 from attnmask._layout.cells import COMPARE, EVERY, cells_at
@@ -24,6 +26,14 @@ def _reduce_tiles(xp: Any, reduce: Any, x: Array, size: int) -> Array:
     if length % size:
         parts.append(reduce(x[..., whole * size :], axis=-1, keepdims=True))
     return parts[0] if len(parts) == 1 else xp.concat(parts, axis=-1)
+
+
+def _extremes(xp: Any, x: Array, size: int) -> tuple[Array, Array]:
+    """The least and the greatest of each run of `size` entries."""
+    if isinstance(x, np.ndarray):  # three times as fast as reducing a short axis
+        starts = np.arange(0, x.shape[-1], size)
+        return np.minimum.reduceat(x, starts, axis=-1), np.maximum.reduceat(x, starts, axis=-1)
+    return _reduce_tiles(xp, xp.min, x, size), _reduce_tiles(xp, xp.max, x, size)
 
 
 class Tiles:
@@ -53,11 +63,7 @@ class Tiles:
         if not axis:
             return [vector[:, :, None]] * 2
         if index not in self._ranges:
-            size = self.sizes[axis]
-            self._ranges[index] = (
-                _reduce_tiles(xp, xp.min, vector, size),
-                _reduce_tiles(xp, xp.max, vector, size),
-            )
+            self._ranges[index] = _extremes(xp, vector, self.sizes[axis])
         ends = self._ranges[index]
         return [x[:, rows][:, :, None] if axis == "q" else x[:, columns][:, None, :] for x in ends]
 
@@ -87,7 +93,7 @@ class Tiles:
             b_low, b_high = self._range(right, rows, columns)
             if what == "==":
                 overlap = (a_low <= b_high) & (b_low <= a_high)
-                return self._state(overlap, (a_high <= b_low) & (b_high <= a_low))
+                return self._state(overlap, overlap & (a_low == a_high) & (b_low == b_high))
             # An ordering holds for all pairs if it holds at both extremes, and for some if at one.
             return self._state(COMPARE[what](a_low, b_high), COMPARE[what](a_high, b_low))
 

@@ -1,6 +1,6 @@
 """A mask as FlexAttention's `BlockMask`: block lists from tiles, `mask_mod` from the formula."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,31 +30,40 @@ def block_mask(grid: Grid, device: Any, size: tuple[int, int] = (128, 128)) -> B
         states[..., -1, :] = states[..., -1, :].clip(max=MIXED)
     if grid.kv_len % size[1]:
         states[..., -1] = states[..., -1].clip(max=MIXED)
-    mixed, full = states == MIXED, states == VISIBLE
+    lists = _lists_on_host(states) if isinstance(states, np.ndarray) else _lists(states)
     return BlockMask(
-        (grid.q_len, grid.kv_len),
-        *_listed(mixed),
-        *_listed(full),
-        *_listed(mixed.mT),
-        *_listed(full.mT),
-        BLOCK_SIZE=size,
-        mask_mod=_mask_mod(vectors),
+        (grid.q_len, grid.kv_len), *lists, BLOCK_SIZE=size, mask_mod=_mask_mod(vectors)
     )
+
+
+def _lists(states: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Counts and indices of the mixed and the full tiles, by row and then by column."""
+    for view in (states, states.mT.contiguous()):
+        for state in (MIXED, VISIBLE):
+            yield (view == state).sum(-1, dtype=torch.int32)
+            yield (view != state).view(torch.uint8).argsort(stable=True).int()
+
+
+def _lists_on_host(states: np.ndarray) -> Iterator[torch.Tensor]:
+    """The same without a sort. Entries past a row's count, which no kernel uses, are 0."""
+    for view in (states, np.ascontiguousarray(states.mT)):
+        edges = np.arange(0, view.size + 1, view.shape[-1])
+        for state in (MIXED, VISIBLE):
+            found = (view == state).reshape(-1).nonzero()[0]
+            before = found.searchsorted(edges)
+            counts = before[1:] - before[:-1]
+            indices = np.zeros(view.size, np.int32)
+            slots = np.arange(len(found)) + (edges - before)[:-1].repeat(counts)
+            indices[slots] = found - edges[:-1].repeat(counts)
+            yield torch.from_numpy(counts.astype(np.int32).reshape(view.shape[:-1]))
+            yield torch.from_numpy(indices.reshape(view.shape))
 
 
 def _tensor(x: Array, dtype: torch.dtype) -> torch.Tensor:
     """A fresh contiguous tensor: a compiled graph guards on strides, and on which inputs alias."""
-    if not isinstance(x, torch.Tensor):
-        x = np.array(x, dtype=str(dtype).removeprefix("torch."), order="C")
-        return torch.from_numpy(x.reshape(-1)).view(x.shape)
+    if not isinstance(x, torch.Tensor):  # host data was checked to fit 32 bits
+        return torch.from_numpy(np.array(x, bool if dtype is torch.bool else np.int32, order="C"))
     return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
-
-
-def _listed(chosen: Array) -> tuple[torch.Tensor, torch.Tensor]:
-    """How many tiles each row has chosen, and its columns with the chosen ones first."""
-    xp = target_of(chosen).xp
-    order = xp.argsort((~chosen).view(xp.uint8), axis=-1, stable=True)
-    return _tensor(chosen.sum(-1), torch.int32), _tensor(order, torch.int32)
 
 
 def _static(table: torch.Tensor, least: int) -> torch.Tensor:
