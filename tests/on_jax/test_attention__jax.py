@@ -126,7 +126,7 @@ def test_strict_settings():
 
 
 def test_checkpoint_inside_scan():
-    q, k, v = oracle.qkv(0, 2, LENGTH, LENGTH)
+    q, k, v = map(jnp.asarray, oracle.qkv(0, 2, LENGTH, LENGTH))
 
     @jax.grad
     def gradient(v):
@@ -137,7 +137,7 @@ def test_checkpoint_inside_scan():
         return am.causal() & am.same_document(ids)
 
     wanted = oracle.attention_gradients(q, k, v, documents(IDS), np.ones(q.shape))[2]
-    np.testing.assert_allclose(gradient(jnp.asarray(v)), wanted, atol=5e-5)
+    np.testing.assert_allclose(gradient(v), wanted, atol=5e-5)
 
 
 @pytest.fixture
