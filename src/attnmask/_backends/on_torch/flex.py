@@ -31,9 +31,8 @@ def block_mask(grid: Grid, device: Any, size: tuple[int, int] = (128, 128)) -> B
     if grid.kv_len % size[1]:
         states[..., -1] = states[..., -1].clip(max=MIXED)
     lists = _lists_on_host(states) if isinstance(states, np.ndarray) else _lists(states)
-    return BlockMask(
-        (grid.q_len, grid.kv_len), *lists, BLOCK_SIZE=size, mask_mod=_mask_mod(vectors)
-    )
+    arguments: list[Any] = [(grid.q_len, grid.kv_len), *lists, size, _mask_mod(vectors)]
+    return BlockMask(*arguments)
 
 
 def _lists(states: torch.Tensor) -> Iterator[torch.Tensor]:
