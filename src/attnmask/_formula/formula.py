@@ -47,7 +47,7 @@ def from_rule(
     homes = [item.home for item in data if item.home]
     formula = Formula(
         (Atom(name, text, rule, keeps, len(data)),),
-        None if data or keeps else _band(rule),
+        None if data or keeps else band_of(rule),
         home=homes[0] if homes else "",
         tree=name == "tree",
         distance=any(_measures_distance(term) for term in terms_of(rule)),
@@ -93,12 +93,12 @@ def _shift(side: Side) -> int | None:
     return sum(x for _, x in side[1]) if all(op == "add" for op, _ in side[1]) else None
 
 
-def _band(node: Node) -> Band | None:
+def band_of(node: Node) -> Band | None:
     """The diagonals that a rule keeps, if it is a conjunction of bounds on `k - q`."""
     if node[0] == "true":
         return (-LIMIT, LIMIT)
     if node[0] == "and":
-        return _intersect(_band(node[1]), _band(node[2]))
+        return _intersect(band_of(node[1]), band_of(node[2]))
     if node[0] != "cmp" or {node[2][0], node[3][0]} != {"q", "k"}:
         return None
     left, right = _shift(node[2]), _shift(node[3])

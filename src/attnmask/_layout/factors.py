@@ -6,7 +6,7 @@ import numpy as np
 
 from attnmask._arrays import HOST, Array, Target, memoized
 from attnmask._formula.code import run
-from attnmask._formula.formula import _band
+from attnmask._formula.formula import band_of
 from attnmask._formula.leaves import LIMIT
 from attnmask._formula.terms import Side
 from attnmask._layout.cells import cells, cells_at
@@ -56,7 +56,7 @@ def _sort(instructions: Instructions, sides: tuple[Side, ...]) -> Factors:
             other = True
         else:
             _, op, left, right = part[0]
-            band = _band(("cmp", op, sides[left], sides[right]))
+            band = band_of(("cmp", op, sides[left], sides[right]))
             if band is not None:
                 low, high = max(low, band[0]), min(high, band[1])
             elif op == "==" and sides[left][1] == sides[right][1]:

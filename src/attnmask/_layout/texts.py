@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnmask._arrays import memoized
-from attnmask._formula.formula import Atom, Formula, _band, terms_of
+from attnmask._formula.formula import Atom, Formula, band_of, terms_of
 from attnmask._formula.leaves import LIMIT
 
 
@@ -17,7 +17,7 @@ def _separates(atom: Atom) -> bool:
 def _picks_keys(atom: Atom) -> bool:
     """Whether a pattern says no more than which keys, or which earlier keys, are visible."""
     axes = [side[0] for term in terms_of(atom.rule) for side in term[2:]]
-    return "q" not in axes or _band(atom.rule) == (-LIMIT, 0)
+    return "q" not in axes or band_of(atom.rule) == (-LIMIT, 0)
 
 
 @memoized

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from attnmask._arrays import HOST, Array, Target, choose_target, entered
-from attnmask._formula.formula import _band
+from attnmask._formula.formula import band_of
 from attnmask._formula.leaves import whole_number
 from attnmask._layout.factors import Factors, factors, first_query, tested
 from attnmask._layout.grid import Grid
@@ -153,7 +153,7 @@ def _reach(starts: np.ndarray, seen: np.ndarray, labels: list[np.ndarray]) -> li
 def _from_bounds(grid: Grid, parts: Factors, rows: int, target: Target) -> list[Array]:
     """Cuts from document bounds that cannot be read. Tokens after the last bound see no key."""
     atoms = [item for item in grid.formula.program if not isinstance(item, str)]
-    names = [atom.name for atom in atoms if atom.keeps or _band(atom.rule) is None]
+    names = [atom.name for atom in atoms if atom.keeps or band_of(atom.rule) is None]
     steps = [grid.code.sides[side][1] for side in parts.groups]
     whole = grid.q_len == grid.kv_len and first_query(grid) == 0 and "~" not in grid.formula.program
     if whole and not names and not parts.keys:
