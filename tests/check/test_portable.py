@@ -517,7 +517,7 @@ def test_every_output_with_an_entry_per_token_is_watched(xp):
         return lib.cumulative_sum(x, axis=1), x.mT @ x, x @ x.mT, lib.sum(x, axis=1)
 
     report = am.check_causal(model, x)
-    assert report.ok and "only the result's [0] was" in report.notes[0]
+    assert report.ok and "watched the result's [0];" in report.notes[0]
     value_head = lambda x: lib.roll(x[..., 0], -1, axis=1)  # noqa: E731
     assert "off by one" in am.check_causal(lambda x: (*model(x), value_head(x)), x).cause
 
@@ -578,3 +578,25 @@ def test_causes_that_resemble_others(check, model, mask, cause):
 def test_numpy_input_to_a_jax_model_is_widened(xp):
     model = lambda x: fft_convolution(xp.module.asarray(x))  # noqa: E731
     assert am.check_causal(model, normal(2, T, WIDTH).astype(np.float32)).ok
+
+
+@pytest.mark.only("numpy", "torch", "jax")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_filter_whose_spectrum_stays_in_float32_is_no_leak(xp, seed):
+    x, weights = xp.asarray(normal(1 + seed % 2, T, WIDTH, seed=seed)), np.zeros((T, T))
+    fft = array_namespace(x).fft
+    spectrum = fft.rfft(xp.asarray(normal(T, WIDTH, seed=9)), n=2 * T, axis=0)
+
+    def model(x):
+        return fft.irfft(fft.rfft(x, n=2 * T, axis=1) * spectrum, n=2 * T, axis=1)[:, :T, :]
+
+    assert am.check_causal(model, x).ok
+    weights[4, 5] = 1e-5
+    assert am.check_causal(lambda x: model(x) + mixer(weights)(x), x).leaks == [(4, 5)]
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_a_leak_as_faint_as_such_a_filter_is_found(xp, bounded):
+    x = xp.asarray(normal(2, 64, WIDTH))
+    squash = array_namespace(x).tanh if bounded else abs
+    assert am.check_causal(lambda x: mixer(np.eye(64) + 1e-6 / 64)(squash(x)), x).verdict == "leak"

@@ -118,6 +118,7 @@ def test_a_huge_grid_is_summarised(run):
         ("factories:clean --mask sliding_window(2)", 2, "error"),
         ("factories:clean --layers 2", 2, "error"),
         ("factories:clean --plot missing/picture.png", 2, "error"),
+        ("factories:clean --train", 2, "error"),
         ("factories:floats", 2, "error"),
         ("factories:broken", 2, "error"),
         ("factories:quits", 2, "error"),
@@ -131,6 +132,13 @@ def test_exit_codes_and_json(run, words, code, verdict):
     result = json.loads(out)
     assert (returned, result["verdict"], result["ok"]) == (code, verdict, code == 0)
     assert bool(result["leaks"]) == (code == 1)
+
+
+@pytest.mark.parametrize("name", ["json.py", "my-model.v2.py"])
+def test_a_factory_file_may_have_any_name(run, tmp_path, name):
+    (tmp_path / name).write_text(FACTORIES)
+    assert run("check", f"{name}:leaky")[0] == 1
+    assert f"{name}:build" in run("check", name)[2]
 
 
 def test_text_report_and_traceback(run):
@@ -149,6 +157,7 @@ def test_as_a_program(run):
 def test_pictures(run, tmp_path):
     assert run("show", "causal()", "100000", "--plot", "mask.png")[0] == 0
     assert run("check", "factories:leaky", "--exhaustive", "--plot", "report.png")[0] == 1
+    assert "must end in" in run("check", "factories:broken", "--plot", "report.xyz")[2]
     for name in ("mask.png", "report.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 

@@ -59,7 +59,7 @@ def test_any_weight_on_a_hidden_cell_stands_out(xp, dtype):
     figure = plot.weights(xp.asarray(weights, dtype), am.causal(), row=1, heads=[0, 2])
     assert not cells(figure, LEAK, 0).any()
     assert np.argwhere(cells(figure, LEAK, 1)).tolist() == [[0, 3]]
-    assert figure.axes[1].get_title() == "head 2: up to 1e-30 on 1 hidden cell"
+    assert figure.axes[1].get_title() == "head 2\nup to 1e-30 on 1 hidden cell"
     np.testing.assert_array_equal(cells(figure, "hidden, weight 0"), 1 - np.tri(4))
 
 

@@ -14,21 +14,17 @@ Restore = Callable[[], bool]  # puts something back, and says whether it had cha
 COPIED_PARAMETER_BYTES = 2**24
 
 
-def writable(modules: list[Any], values: list[Any], layers: list[dict[str, Any]]) -> list[Array]:
-    """The arrays that a forward pass may write to."""
+def writable(modules: list[Any], held: list[Any], of_layers: list[Any]) -> list[Array]:
+    """Of what torch modules and arguments hold, and plain layers, the arrays to save."""
     torch = sys.modules.get("torch")
-    kinds = (np.ndarray, torch.Tensor) if torch else np.ndarray
-    held = [value for value in values if isinstance(value, kinds)]
-    if torch and any(map(torch.nn.parameter.is_lazy, held)):
+    if torch and any(map(torch.nn.parameter.is_lazy, _arrays(held))):
         raise ValueError(
             "model has lazy parameters, which a check would fill in: call it once first"
         )
-    held = [*filter(_is_dense, held)]
-    weights = [value for value in held if is_a(value, "torch.nn", "Parameter")]
-    weights += [
-        v for table in layers for v in table.values() if isinstance(v, kinds) and _is_dense(v)
-    ]
-    arrays = [value for value in held if not is_a(value, "torch.nn", "Parameter")]
+    arrays, weights = [], [*filter(_is_dense, _arrays(of_layers))]
+    for array in filter(_is_dense, _arrays(held)):
+        is_buffer = is_a(array, "torch", "Tensor") and not is_a(array, "torch.nn", "Parameter")
+        (arrays if is_buffer else weights).append(array)
     # An embedding with `max_norm` rescales its own weight.
     arrays += [p for module in modules if vars(module).get("max_norm") for p in module.parameters()]
     # Weights that a forward pass rewrites (codebooks, data-dependent scales) are small ones.
@@ -37,6 +33,11 @@ def writable(modules: list[Any], values: list[Any], layers: list[dict[str, Any]]
         if (room := room - weight.nbytes) >= 0:
             arrays.append(weight)
     return list({id(array): array for array in arrays}.values())
+
+
+def _arrays(values: list[Any]) -> list[Array]:
+    kinds = (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
+    return [value for value in values if isinstance(value, kinds)]
 
 
 def _is_dense(array: Array) -> bool:

@@ -97,7 +97,8 @@ def _peaks(a: Array, b: Array) -> tuple[Floats, Floats]:
         size = peak(moves := xp.where((a != b) & (a == a), moves, 0.0))
         size[np.isinf(size)] = np.nan
         a = xp.where(xp.isfinite(a) & xp.isfinite(moves), a, 0.0)
-    return size, peak(xp.abs(a) * xp.astype(moves > 0, moves.dtype))
+    moved = moves > 0
+    return size, peak(xp.abs(a) if xp.all(moved) else xp.abs(a) * xp.astype(moved, moves.dtype))
 
 
 def unreadable(out: Array) -> Flags:

@@ -46,7 +46,7 @@ class Float64(TorchFunctionMode):
 
     def __init__(self, active: bool = True) -> None:
         self.active = active
-        self.skipped_dropout = False
+        self.skipped_dropout = self.saw_fft = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -57,6 +57,7 @@ class Float64(TorchFunctionMode):
         if "dropout" in name and func.__module__ == "torch.nn.functional":
             self.skipped_dropout |= bool(kwargs["training"] and kwargs["p"])
             return args[0]
+        self.saw_fft |= name.startswith("fft_")
         if name in CASTS:
             return args[0].double()
         if name.endswith("grouped_mm"):

@@ -19,6 +19,7 @@ from attnmask._check.values import Source
 
 FLOAT64_NOISE = 1e-12
 FLOAT32_NOISE = 2.0**-17
+FLOAT32_STEP = 2.0**-23
 SHRINKAGE = 1e-7  # rounding shrinks by more than this in float64
 
 
@@ -43,7 +44,7 @@ class Judge:
         # Inside a torch model there may be half precision or dropout that its output hides.
         is_clear = peak > 16 * noise * growth and not self.subject.uses_torch
         if (self.meter is self.wide or not is_clear) and self._widens(trial, spacing):
-            return self._by_precision(trial, peak)
+            return self._by_precision(trial, peak, growth)
         if not peak or not self._repeats(trial, self.native, times=2):
             return None
         if 0 < spacing < FLOAT64_NOISE and peak <= FLOAT64_NOISE * growth:
@@ -71,9 +72,9 @@ class Judge:
         self.can_widen, self.meter = False, self.native
         return False
 
-    def _by_precision(self, trial: Trial, native_peak: float) -> Meter | None:
+    def _by_precision(self, trial: Trial, native_peak: float, growth: float) -> Meter | None:
         peak = float(trial.size(self.wide).max())
-        if peak > SHRINKAGE * native_peak:
+        if peak > SHRINKAGE * native_peak and not self._is_filter_rounding(trial, peak / growth):
             holds = self._repeats(trial, self.wide, times=1) and self._survives(trial, self.wide)
             return self.wide if holds else None
         if self.meter is self.wide:
@@ -82,6 +83,22 @@ class Judge:
             return self.native if self._repeats(trial, self.native, times=2) else None
         self.meter = self.wide
         return None
+
+    def _is_filter_rounding(self, trial: Trial, strength: float) -> bool:
+        """An FFT filter whose spectrum is float32 reaches every query faintly, in float64 too."""
+        if strength > 2 * FLOAT32_STEP:
+            return False
+        moved = trial.size(replace(self.wide, tolerance=FLOAT64_NOISE)) > 0
+        if (trial.watched & ~moved)[moved.any(1)].any():
+            return False
+        # Torch shows its operations. Elsewhere, the sign is rounding that grows with the values.
+        if not self.subject.uses_torch and not self.wide.saw_fft:
+            style = self.source.style(large=True)
+            bold = Trial.drawn(self.source, trial.base, trial.changed, trial.watched, style)
+            with contextlib.suppress(Exception):  # the model may reject these values
+                native, wide = bold.size(self.native), bold.size(replace(self.wide, tolerance=0.0))
+                self.wide.saw_fft = abs(native - wide).max() > max(FLOAT32_NOISE, wide.max() / 50)
+        return self.wide.saw_fft
 
     def _needs_native_path(self, trial: Trial) -> bool:
         """Whether a change that float64 removed is a leak all the same."""

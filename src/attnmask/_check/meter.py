@@ -26,6 +26,18 @@ class Sample:
     values: Values
     gain: float = 1.0  # how much larger than usual some of the values are
     outputs: dict[Mode, Array] = field(default_factory=dict)
+    _known: dict[Mode, tuple[Array, Array, Floats]] = field(default_factory=dict)
+
+    def distance(self, mode: Mode, before: Array, after: Array) -> Floats:
+        """From another output to this sample's. The last is kept: a leak is read many times."""
+        known = self._known.get(mode)
+        if not known or known[0] is not before or known[1] is not after:
+            known = self._known[mode] = (
+                before,
+                after,
+                distance(before, after, differ(before, after)),
+            )
+        return known[2]
 
 
 class Change(NamedTuple):
@@ -41,6 +53,7 @@ class Meter:
     mode: Mode = "native"
     tolerance: float = 0.0
     skipped_dropout: bool = False
+    saw_fft: bool = False
 
     def run(
         self, sample: Sample, *within: AbstractContextManager[Any], keep: bool = False
@@ -60,17 +73,19 @@ class Meter:
         """The change at the `watched` tokens. With `fresh`, `other` gets a new pass."""
         before = self.output(base)
         after = self.run(other) if fresh else self.output(other)
-        if self._is_still(before, after, watched, self.floor(other)):
-            return Change(np.zeros(watched.shape), 1.0)
-        if fresh and other is not base:
-            other.outputs[self.mode] = copied(after)
-        size = distance(before, after, differ(before, after))
+        if fresh:
+            if self._is_still(before, after, watched, self.floor(other)):
+                return Change(np.zeros(watched.shape), 1.0)
+            if other is not base:
+                after = other.outputs[self.mode] = copied(after)
+        size = other.distance(self.mode, before, after)
+        self.subject.responded |= size != 0
         quiet = ~watched | (size <= self.floor(other))
         return Change(np.where(quiet, 0, size), max(np.nan_to_num(size).max(), other.gain))
 
     def _is_still(self, before: Array, after: Array, watched: Flags, floor: float) -> bool:
         """The quick answer for a clean probe, which reads little but the `watched` tokens."""
-        times, moved = watched.any(0).nonzero()[0], np.zeros_like(watched)
+        times, moved = np.flatnonzero(watched.any(0)), np.zeros_like(watched)
         has_responded = self.subject.responded.any()
         span = (
             slice(int(times[0]), int(times[-1]) + 1)
@@ -97,6 +112,7 @@ class Meter:
                 with Float64(active=self.mode == "float64") as mode:
                     yield
                 self.skipped_dropout |= mode.skipped_dropout
+                self.saw_fft |= mode.saw_fft
             elif "jax" in sys.modules:  # JAX models take NumPy inputs too
                 with sys.modules["jax"].enable_x64(True):
                     yield

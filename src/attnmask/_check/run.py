@@ -78,11 +78,20 @@ def _report(
         cause=cause,
         coverage=share,
         passes=search.judge.subject.passes,
-        notes=list(_notes(search, share)) if verdict == "ok" else [],
+        notes=[
+            *_output_notes(search.judge.subject),
+            *(_notes(search, share) if verdict == "ok" else []),
+        ],
         _reach=search.reach,
         _clean=search.clean,
         _columns={column.key: column.size[shown_row] for column in columns},
     )
+
+
+def _output_notes(subject: Subject) -> Iterator[str]:
+    if len(subject.watched) + len(subject.unwatched) > 1:
+        names = " and ".join("".join(f"[{name!r}]" for name in path) for path in subject.watched)
+        yield f"the check watched the result's {names}; output= picks what to watch."
 
 
 def _notes(search: Search, share: float) -> Iterator[str]:
@@ -94,11 +103,8 @@ def _notes(search: Search, share: float) -> Iterator[str]:
         yield "some pairs of nearby tokens were not tried; a larger budget= tries more."
     if meter.mode == "float64":
         yield "outputs moved by rounding alone, as with experts or FFTs, so probes ran in float64."
-    elif meter.tolerance > FLOAT64_NOISE:
+    if meter.tolerance > FLOAT64_NOISE:
         yield f"changes below {meter.tolerance:.1g} of the output's size were taken for rounding."
-    if subject.unwatched:
-        names = ", ".join("".join(f"[{name!r}]" for name in path) for path in subject.watched)
-        yield f"only the result's {names} was watched; output= picks another."
     if len(subject.x) == 1:
         yield "x has one row, so leaks between batch rows could not show."
     if subject.modules:

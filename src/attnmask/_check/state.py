@@ -36,10 +36,11 @@ class State:
         values = [*attributes, *(item for group in groups if group for item in held_by(group))]
         values += [item for value in attributes if type(value) is tuple for item in value]
         values += contents.arguments
+        of_layers = [value for table in layers for value in table.values()]
         self._generators = [*_global_generators(), *_own_generators(values + contents.found)]
         self._bindings = [_containers(containers), *map(_array_attributes, layers)]
         self._numbers = [
-            *map(numbers, writable(contents.torch_modules, values, layers)),
+            *map(numbers, writable(contents.torch_modules, values, of_layers)),
             *map(_nnx_variables, contents.nnx_roots),
         ]
 
@@ -108,7 +109,7 @@ def _same(now: Any, then: Any) -> bool:
 def _containers(containers: list[Any]) -> Restore:
     """A module has a dozen empty dicts for its hooks, so those take a shorter way."""
     empty = [live for live in containers if not live]
-    filled = [
+    filled: list[tuple[Any, Any]] = [
         (live, dict(live) if isinstance(live, dict) else [*live]) for live in containers if live
     ]
 

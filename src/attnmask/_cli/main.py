@@ -67,7 +67,11 @@ def _plotting(file: Path) -> Any:
     """`attnmask.plot`, after the checks that should not wait for a long run to end."""
     if not file.parent.is_dir():
         raise FileNotFoundError(f"--plot: there is no folder {file.parent}")
-    return importlib.import_module("attnmask.plot")
+    plot = importlib.import_module("attnmask.plot")
+    formats = sys.modules["matplotlib.backend_bases"].FigureCanvasBase.get_supported_filetypes()
+    if file.suffix[1:].lower() not in formats:
+        raise ValueError(f"--plot: {file.name} must end in a format such as .png, .svg or .pdf")
+    return plot
 
 
 def _at_least(least: int) -> Callable[[str], int]:

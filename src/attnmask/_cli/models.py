@@ -1,6 +1,7 @@
 """Turns the MODEL argument into a model, an input and options for the checker."""
 
-import importlib
+import importlib.util
+import operator
 import os
 import pkgutil
 import sys
@@ -19,6 +20,8 @@ SMALL_VOCABULARY = 16  # for a model that does not show its own
 
 def load(given: Namespace) -> tuple[Any, Array, dict[str, Any]]:
     """The model, its input, and options that its factory asks for."""
+    if given.model.endswith(".py"):
+        raise ValueError(f"name the function that builds the model, as in {given.model}:build")
     is_factory = ":" in given.model and not Path(given.model).is_dir()
     made = _from_factory(given.model) if is_factory else _from_transformers(given.model)
     model, *rest = made if isinstance(made, tuple) and made else (made,)
@@ -30,6 +33,10 @@ def load(given: Namespace) -> tuple[Any, Array, dict[str, Any]]:
     contents = Contents(model)
     torch_modules, nnx_modules = contents.torch_roots, contents.nnx_roots
     if given.train:
+        if not torch_modules and not nnx_modules:
+            raise ValueError(
+                "--train found no torch or Flax NNX module; set the mode in the factory"
+            )
         for module in (*torch_modules, *nnx_modules):
             module.train()
     if not rest:
@@ -40,10 +47,15 @@ def load(given: Namespace) -> tuple[Any, Array, dict[str, Any]]:
 def _from_factory(name: str) -> Any:
     sys.path.insert(0, os.getcwd())  # as with `python -m`; a console script does not do this
     place, _, attribute = name.rpartition(":")
-    if place.endswith(".py"):
-        sys.path.insert(0, str(Path(place).resolve(strict=True).parent))
-        place = Path(place).stem
-    return pkgutil.resolve_name(f"{place}:{attribute}")()
+    if not place.endswith(".py"):
+        return pkgutil.resolve_name(name)()
+    file = Path(place).resolve(strict=True)
+    sys.path.insert(0, str(file.parent))
+    # By its path, since the name may be no identifier, or that of a module already loaded.
+    spec: Any = importlib.util.spec_from_file_location("attnmask_factory", file)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return operator.attrgetter(attribute)(module)()
 
 
 def _from_transformers(name: str) -> Any:

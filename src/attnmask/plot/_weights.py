@@ -80,7 +80,7 @@ def weights(
         paint(panel, rgb, steps, shape, labels)
         mark(panel, leaks, steps)
         words = [f"head {head}"] * (count > 1) + [verdict] * bool(verdict)
-        panel.set_title(": ".join(words), fontsize=8, weight="bold" if verdict else "normal")
+        panel.set_title("\n".join(words), fontsize=8, weight="bold" if verdict else "normal")
     result.colorbar(scale, ax=axes, label="weight", shrink=0.6, aspect=30)
     entries = [(_HIDDEN, "hidden, weight 0"), (LEAK, "hidden, but has weight")]
     broken = not all(np.isfinite(shown).all() for shown, _, _ in views)
