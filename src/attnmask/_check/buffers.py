@@ -21,7 +21,8 @@ def writable(modules: list[Any], held: list[Any], of_layers: list[Any]) -> list[
         raise ValueError(
             "model has lazy parameters, which a check would fill in: call it once first"
         )
-    arrays, weights = [], [*filter(_is_dense, _arrays(of_layers))]
+    arrays: list[Array] = []
+    weights = [*filter(_is_dense, _arrays(of_layers))]
     for array in filter(_is_dense, _arrays(held)):
         is_buffer = is_a(array, "torch", "Tensor") and not is_a(array, "torch.nn", "Parameter")
         (arrays if is_buffer else weights).append(array)
