@@ -182,3 +182,25 @@ def test_inductor():
         results = [function(x, ids) for function in (compiled, model)]
         torch.testing.assert_close(*results)
         torch.testing.assert_close(*[torch.autograd.grad(r[2].sum(), x) for r in results])
+
+
+CHANGING = {
+    "offset": lambda n: (am.causal() & am.key_padding([0] + [1] * 39)).at(offset=n),
+    "counts": lambda n: am.prefix_lm(n) & am.key_padding(lengths=10 + n),
+    "documents": lambda n: am.same_document(lengths=[[1] * n, [4, 9]]),
+    "ids": lambda n: am.same_document([[0] * 9 + [1] * (12 + n)] * 2).at(offset=[0, 1]),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_no_graph_per_value_of_a_mask_argument(compile_, name):
+    compiled, x = compile_(everything), tokens(20)
+    for mask in map(CHANGING[name], range(2, 11)):
+        torch.testing.assert_close(compiled(x, mask), everything(x, mask))
+    assert compile_.graphs() <= 2
+
+
+def test_one_compiled_function_takes_several_formulas(compile_):
+    compiled, x = compile_(everything), tokens(20)
+    for mask in (am.sliding_window(3), am.sliding_window(5), am.same_document(lengths=[4, 16])):
+        torch.testing.assert_close(compiled(x, mask), everything(x, mask))

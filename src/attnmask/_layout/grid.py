@@ -15,7 +15,8 @@ _PLACES = {"offset": ((0, 1),), "positions": ((0, 2), (1, 2))}  # as `Code.batch
 def batched_leaves(formula: Formula, values: list[Any], code: Code | None = None) -> list[int]:
     """The leaves whose axis 0 is the batch."""
     leaves = _PLACES.get(formula.placement, ()) + (code or lower(formula.program)).batched
-    return [index for index, ndim in leaves if getattr(values[index], "ndim", 0) == ndim]
+    arrays = [(i, ndim) for i, ndim in leaves if not isinstance(values[i], int)]  # or its symbol
+    return [index for index, ndim in arrays if getattr(values[index], "ndim", 0) == ndim]
 
 
 def batch_of(formula: Formula, values: list[Any], code: Code | None = None) -> int | None:

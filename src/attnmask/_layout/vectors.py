@@ -181,6 +181,8 @@ class Vectors:
         if index.shape[0] == 1:
             return xp.take(table, index[0, :], axis=1)
         table = xp.broadcast_to(table, (index.shape[0], table.shape[1]))
+        if self.target.library == "torch":  # its take_along_axis compiles once for each length
+            return table.gather(1, index)
         return xp.take_along_axis(table, index, axis=1)
 
     def _bucket(self, bounds: Array, x: Array) -> Array:
@@ -188,6 +190,9 @@ class Vectors:
         xp, size = self.xp, bounds.shape[1]
         if bounds.shape[0] == 1:
             return xp.astype(xp.searchsorted(bounds[0, :], x, side="right"), self.dtype)
+        if self.target.library == "torch":  # one graph for any number of bounds
+            x = x.expand(bounds.shape[0], -1).contiguous()
+            return xp.searchsorted(bounds.contiguous(), x, side="right")
         count, stride = x * 0, 1  # the standard has no batched search
         while 2 * stride <= size:
             stride *= 2

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -20,9 +21,11 @@ def can_serve(grid: Grid) -> bool:
     return torch.compiler.is_compiling() and not transformed and not grid.code.functions
 
 
-def _as_text(formula: Formula) -> str:
-    program = [item if isinstance(item, str) else tuple(item) for item in formula.program]
-    return repr((program, *formula[1:]))
+def _plain(node: Any) -> Any:
+    """Tuples of constants. torch.compile makes a symbol of any int that it has seen change."""
+    if isinstance(node, tuple):
+        return tuple([_plain(child) for child in node])
+    return operator.index(node) if type(node) is int else node
 
 
 @functools.lru_cache(maxsize=128)
@@ -36,7 +39,7 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
     kinds = "".join(["-" if x is None else "t" if library_of(x) else "i" for x in values])
     tensors = [x if isinstance(x, Tensor) else torch.tensor(x) for x in values if library_of(x)]
     ints = [x for x in values if x is not None and not library_of(x)]
-    return _forward(q, k, v, tensors, ints, kinds + " " + _as_text(grid.formula), scale)  # type: ignore[no-any-return]
+    return _forward(q, k, v, tensors, ints, kinds + " " + repr(_plain(grid.formula)), scale)  # type: ignore[no-any-return]
 
 
 def _grid(q: Tensor, k: Tensor, tensors: list[Tensor], ints: list[int], mask: str) -> Grid:
