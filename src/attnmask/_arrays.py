@@ -158,6 +158,12 @@ def is_plain_tensor(x: Array) -> bool:
     return not is_traced() and (type(x) is torch.Tensor or type(x) is torch.nn.Parameter)
 
 
+def is_tracer(x: object) -> bool:
+    """Whether `x` stands for an array in a JAX transformation."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(x, jax.core.Tracer)
+
+
 def is_dtensor(x: object) -> bool:
     """Whether `x` is a torch tensor that is distributed over a mesh of processes."""
     module = sys.modules.get("torch.distributed.tensor")
@@ -184,8 +190,7 @@ def host_values(x: Any) -> np.ndarray | None:
         wide = x.float() if x.dtype is sys.modules["torch"].bfloat16 else x
         return np.asarray(wide.detach().numpy())
     if library == "jax":
-        traced = isinstance(x, sys.modules["jax"].core.Tracer)
-        local = not traced and x.is_fully_addressable
+        local = not is_tracer(x) and x.is_fully_addressable
         return np.asarray(x) if local and all(d.platform == "cpu" for d in x.devices()) else None
     if library in ("", "numpy", "dask"):
         return np.asarray(x)

@@ -53,6 +53,7 @@ def test_nothing_is_computed_until_asked_and_then_only_that_chunk(monkeypatch):
     seen, apply = [], on_numpy.apply
     monkeypatch.setattr(on_numpy, "apply", lambda x, *rest: seen.append(x.shape) or apply(x, *rest))
     masked = am.apply_causal_mask(da.ones((10**5, 10**5), chunks=1000), fill=0)
+    am.merge_attention([masked[:9, :9]] * 2, [masked[:9, 0]] * 2)
     assert not seen
     np.testing.assert_array_equal(masked.blocks[70, 70].compute(), np.tri(1000))
     assert seen == [(1000, 1000)]

@@ -100,6 +100,8 @@ def check_attention(mesh):
     merged, lse = am.merge_attention([results[0]] * 2, [results[1]] * 2)
     close(merged, wanted[0], 1e-10)
     close(lse, wanted[1] + math.log(2), 1e-10)
+    q, k = (spread(np.ones((2, 2, n, 4)), mesh, 0, 1) for n in (3, 0))
+    close(am.attention(q, k, k, am.bidirectional(), return_lse=True)[1], -np.inf)
 
 
 def check_compiled(mesh):

@@ -11,7 +11,7 @@ import oracle
 import pytest
 
 import attnmask as am
-from attnmask._backends import blocks
+from attnmask._backends import blocks, on_jax
 from attnmask._backends.on_jax import schedule, sharding
 
 LENGTH = 300
@@ -245,6 +245,33 @@ def test_a_function_sees_todays_closure_and_may_close_over_tracers():
 
     wanted = oracle.attention_gradients(*qkv, documents(IDS[:1]), np.ones(qkv[0].shape))[2]
     np.testing.assert_allclose(jax.grad(attend)(qkv[2], IDS[0]), wanted, atol=5e-5)
+
+
+def test_a_function_sees_the_arrays_of_todays_inner_jit():
+    def by(ids):
+        return jax.jit(lambda q, k: ids[q] == ids[k])
+
+    x, rules = jnp.arange(2.0).reshape(2, 1), []
+    mask = am.from_function(lambda q, k: rules[-1](q, k))
+    for ids, wanted in (([0, 0], [0.5, 0.5]), ([0, 1], [0, 1])):
+        rules.append(by(jnp.array(ids)))
+        assert am.attention(0 * x, x, x, mask).ravel().tolist() == wanted
+
+
+def test_a_new_lambda_for_the_same_rule_compiles_nothing():
+    x, sizes = jnp.arange(2.0).reshape(2, 1), set()
+    for ids, wanted in (([0, 0], [0.5, 0.5]), ([0, 1], [0, 1])):
+        mask = am.from_function(lambda q, k, ids=ids: jnp.array(ids)[q] == jnp.array(ids)[k])
+        assert am.attention(0 * x, x, x, mask).ravel().tolist() == wanted
+        sizes.add(on_jax._attention._cache_size())
+    assert len(sizes) == 1
+
+
+def test_a_traced_scale_or_fill_is_refused_by_name():
+    with pytest.raises(TypeError, match="traced scale, multiply q"):
+        jax.jit(lambda x: am.attention(x, x, x, am.causal(), scale=1 / jnp.sqrt(2)))(np.eye(2))
+    with pytest.raises(TypeError, match="fill must be a plain number"):
+        jax.jit(lambda x: am.apply_causal_mask(x, fill=x.min()))(np.eye(2))
 
 
 def test_thousands_of_terms():

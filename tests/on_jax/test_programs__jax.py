@@ -34,6 +34,13 @@ def test_new_values_do_not_trace_again(operation):
     assert len(traces) == 1
 
 
+def test_a_mask_returned_from_jit_is_the_same_mask():
+    mask = (am.causal() & am.same_document([0, 0, 1, 1]) & am.key_padding(lengths=3)).at(offset=2)
+    returned = jax.jit(lambda mask: mask)(mask)
+    assert returned == mask
+    assert (returned & am.causal().at(offset=2)).dense(2, 4).tolist() == [[0, 0, 1, 0]] * 2
+
+
 def test_a_mask_made_before_jax_is_imported():
     code = (
         "import attnmask as am; mask = am.same_document([0, 0, 1]) & am.causal(); import jax;"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnmask._arrays import float_range
+from attnmask._arrays import float_range, is_tracer
 
 _HALF_MAX = 65504.0  # no floating dtype that holds scores has a smaller range than float16
 
@@ -18,6 +18,8 @@ def fill_for(xp: Any, dtype: Any, fill: Any) -> float:
             raise TypeError(f"fill must be a real number such as -math.inf, got {fill!r}")
         if getattr(fill, "ndim", 0):
             raise TypeError(f"fill must be one number, got shape {tuple(fill.shape)}")
+        if is_tracer(fill):
+            raise TypeError("fill must be a plain number such as -1e9, got a traced array")
         fill = float(fill)
     if fill == -math.inf or -_HALF_MAX <= fill <= _HALF_MAX or fill == math.inf:
         return fill  # type: ignore[no-any-return]

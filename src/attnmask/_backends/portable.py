@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from attnmask._arrays import Array, Target, target_of, wide_dtype
+from attnmask._arrays import Array, Target, host_values, target_of
 from attnmask._backends import blocks
 from attnmask._layout.cells import aligned, cells, cells_at
 from attnmask._layout.grid import Grid
@@ -66,11 +66,10 @@ def band_cells(vectors: Vectors, band: Band, row: int | None = None) -> Array:
 
 def nothing_seen(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
     """The output and log-sum-exp of queries that see no key. Their gradients are zeros."""
-    _, xp, device = target_of(q)
+    xp = target_of(q).xp
     no_values = xp.sum(v[:, :, :0, :], axis=(1, 2), keepdims=True)
     no_scores = xp.sum(q[..., :0], axis=-1, keepdims=True) + xp.sum(k[:, :, :0, :])
-    lse = xp.full(q.shape[:3], -math.inf, dtype=wide_dtype(xp, q.dtype), device=device)
-    return no_values + no_scores, lse + no_scores[..., 0]
+    return no_values + no_scores, blocks.widened(xp, no_scores[..., 0]) - math.inf
 
 
 def dense_attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
@@ -97,3 +96,19 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
         outputs.append(xp.astype(output, q.dtype, copy=False))
         lses.append(lse)
     return xp.concat(outputs, axis=2), xp.concat(lses, axis=2)
+
+
+def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
+    """Join results over disjoint sets of keys."""
+    library, xp, _ = target_of(outputs[0])
+    stacked = blocks.widened(xp, xp.stack(lses))
+    weights, total, lse = blocks.exponentials(xp, stacked, axis=0)
+    weights = (weights / total)[..., None]
+    known = None if library == "dask" else host_values(stacked)  # reading would compute it
+    if known is None or (known == -math.inf).any():  # other kernels leave NaN in an empty row
+        filled = stacked[..., None] != -math.inf
+        outputs = [blocks.keep(xp, filled[i, ...], output) for i, output in enumerate(outputs)]
+    merged = outputs[0] * weights[0, ...]
+    for i in range(1, len(outputs)):
+        merged = merged + outputs[i] * weights[i, ...]
+    return xp.astype(merged, outputs[0].dtype, copy=False), lse

@@ -169,4 +169,5 @@ def same_leaf(a: Leaf, b: Leaf) -> bool:
     a, b = thaw(a), thaw(b)
     if isinstance(a, int) and isinstance(b, int):
         return a == b
-    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b)
+    host = (int, np.ndarray)  # `jax.jit` returns an int as an array
+    return isinstance(a, host) and isinstance(b, host) and np.array_equal(a, b)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from attnmask._arrays import Array, entered, host_values, library_of, namespace_named, target_of
-from attnmask._backends import backend_for, blocks, portable
+from attnmask._arrays import Array, entered, is_tracer, library_of, namespace_named, target_of
+from attnmask._backends import backend_for, portable
 from attnmask._layout.grid import Grid
 from attnmask._masks.mask import Mask, unpack
 from attnmask._ops.inputs import check_batch, floats, same_place
@@ -76,8 +76,15 @@ def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
 
 
 def _checked_scale(scale: Any) -> float:
-    if getattr(scale, "requires_grad", False) or not hasattr(scale, "__float__"):
-        raise TypeError("scale must be a number; for a learned scale, multiply q and pass scale=1")
+    if (
+        getattr(scale, "requires_grad", False)
+        or is_tracer(scale)
+        or not hasattr(scale, "__float__")
+    ):
+        raise TypeError(
+            f"scale must be a plain number such as width ** -0.5, got {type(scale).__name__}; "
+            "for a learned or traced scale, multiply q and pass scale=1"
+        )
     scale = float(scale)
     if not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, got {scale}; None gives 1 / sqrt(width)")
@@ -118,20 +125,8 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Ar
             )
     target = target_of(first)
     with entered(target):
-        return _merge(target.xp, outputs, lses)
-
-
-def _merge(xp: Any, outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
-    stacked = blocks.widened(xp, xp.stack(lses))
-    weights, total, lse = blocks.exponentials(xp, stacked, axis=0)
-    weights, known = (weights / total)[..., None], host_values(stacked)
-    if known is None or (known == -math.inf).any():  # other kernels leave NaN in an empty row
-        filled = stacked[..., None] != -math.inf
-        outputs = [blocks.keep(xp, filled[i, ...], output) for i, output in enumerate(outputs)]
-    merged = outputs[0] * weights[0, ...]
-    for i in range(1, len(outputs)):
-        merged = merged + outputs[i] * weights[i, ...]
-    return xp.astype(merged, outputs[0].dtype, copy=False), lse
+        backend = backend_for("jax") if target.library == "jax" else portable
+        return backend.merge(outputs, lses)  # type: ignore[no-any-return]
 
 
 def _parts(name: str, parts: Any) -> list[Array]:

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from attnmask._arrays import Array, Target, library_of
-from attnmask._backends import blocks
+from attnmask._arrays import Array, Target, is_tracer, library_of
+from attnmask._backends import blocks, portable
 from attnmask._backends.on_jax import host, rolled, sharding, tiled
-from attnmask._backends.on_jax.functions import traced_functions
+from attnmask._backends.on_jax.functions import traced_functions, without_functions
 from attnmask._backends.on_jax.sharding import TRACED, Machine
 from attnmask._formula.formula import Formula, Leaves
 from attnmask._layout.cells import aligned, cells_at
@@ -59,7 +59,7 @@ def build(grid: Grid, target: Target) -> Array:
     if result is not None:
         return result
     result = _program(_build, grid)(grid.formula, size, place, _leaves(grid))
-    if grid.static and result.size >= _LARGE and not isinstance(result, jax.core.Tracer):
+    if grid.static and result.size >= _LARGE and not is_tracer(result):
         result.block_until_ready()  # or running out of memory would show only at its first use
     return result
 
@@ -126,6 +126,11 @@ def _attention(
 
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
-    functions = traced_functions(grid) if grid.diagonals is None and grid.code.functions else {}
+    formula, functions = grid.formula, {}
+    if grid.diagonals is None and grid.code.functions and tiled.serves(q, grid):
+        formula, functions = without_functions(formula), traced_functions(grid)
     machine = sharding.machine_of(q, k, v)
-    return _attention(grid.formula, scale, machine, _leaves(grid), functions, q, k, v)  # type: ignore[no-any-return]
+    return _attention(formula, scale, machine, _leaves(grid), functions, q, k, v)  # type: ignore[no-any-return]
+
+
+merge = jax.jit(portable.merge)

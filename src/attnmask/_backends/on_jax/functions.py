@@ -4,14 +4,17 @@ The tile loops are traced once and cached, and their gradient is traced later st
 would go stale in that cache, or carry a tracer out of its transformation.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from attnmask._arrays import Array
 from attnmask._backends.on_jax.sharding import TRACED
+from attnmask._formula.formula import Atom, Formula
 from attnmask._layout.cells import checked
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
@@ -19,9 +22,10 @@ from attnmask._layout.vectors import Vectors
 
 @dataclass(frozen=True)
 class _Rule:
-    """A function of one cell, equal to any that prints the same."""
+    """A function of one cell, equal to any that prints the same and holds the same arrays."""
 
     text: str
+    held: tuple[int, ...]
     mesh: Any  # the one it was traced under
     jaxpr: Any = field(compare=False)
 
@@ -42,6 +46,28 @@ class _Rule:
         return jnp.vectorize(cell)(q, k)
 
 
+def _held(jaxpr: Any) -> Iterator[Array]:
+    """The arrays in a program that its text leaves out, such as those of an inner `jit`."""
+    for equation in jaxpr.eqns:
+        yield from (x.val for x in equation.invars if isinstance(x, Literal) and x.aval.shape)
+        for value in jax.tree.leaves(equation.params):
+            if isinstance(value, ClosedJaxpr):
+                yield from value.consts
+            if isinstance(value, (ClosedJaxpr, Jaxpr)):
+                yield from _held(value)
+
+
+def without_functions(formula: Formula) -> Formula:
+    """A cache key that a new lambda does not change. `traced_functions` supplies what it lacks."""
+    program = [
+        item._replace(text="", rule=("fn", None, *item.rule[2:]))
+        if isinstance(item, Atom) and item.rule[0] == "fn"
+        else item
+        for item in formula.program
+    ]
+    return formula._replace(program=tuple(program))
+
+
 def traced_functions(grid: Grid) -> dict[int, Any]:
     """Each function in a mask as a pytree, by the index of its instruction."""
     vectors, position = Vectors(grid, TRACED), jnp.zeros((1, 1, 1), int)
@@ -49,6 +75,7 @@ def traced_functions(grid: Grid) -> dict[int, Any]:
     for index, instruction in enumerate(grid.code.body):
         if instruction[0] == "fn":
             closed = jax.make_jaxpr(checked(instruction[1], vectors))(position, position)
-            rule = _Rule(str(closed.jaxpr), jax.sharding.get_abstract_mesh(), closed.jaxpr)
+            jaxpr, mesh = closed.jaxpr, jax.sharding.get_abstract_mesh()
+            rule = _Rule(str(jaxpr), tuple(map(id, _held(jaxpr))), mesh, jaxpr)
             functions[index] = jax.tree_util.Partial(rule, closed.consts)
     return functions

@@ -20,11 +20,16 @@ def _precision(q: Array) -> str | None:
     return chosen or ("highest" if q.dtype.itemsize >= 4 else None)
 
 
+def serves(q: Array, grid: Grid) -> bool:
+    """Whether there can be tiles: not if a size is symbolic, as in `jax.export`."""
+    return grid.static and all(type(n) is int for n in q.shape)
+
+
 def attention(
     q: Array, k: Array, v: Array, grid: Grid, functions: Any, scale: float, machine: Machine
 ) -> tuple[Array, Array]:
     precision = _precision(q)
-    if not grid.static or not all(type(n) is int for n in q.shape):  # symbolic, in `jax.export`
+    if not serves(q, grid):
         with jax.default_matmul_precision(precision):
             return portable.dense_attention(q, k, v, grid, scale)
     shape, data = schedule.prepare(grid, len(q), q.shape[1], machine)
