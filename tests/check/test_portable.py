@@ -498,6 +498,7 @@ def test_assertions_and_the_report_as_a_value():
         (lambda x: am.check_causal(abs, x, attention_mask=x), TypeError, "kwargs="),
         (lambda x: am.check_causal(abs, x, budget=0), ValueError, "budget"),
         (lambda x: am.check_causal(abs, x, args=x), TypeError, "args"),
+        (lambda x: am.check_causal(abs, x, args=am.causal()), TypeError, "args must be a tuple"),
         (lambda x: am.check_causal(lambda x: 1 / 0, x), ZeroDivisionError, "zero"),
         (lambda x: am.check_mask(abs, x, CAUSAL), TypeError, "from_dense"),
         (lambda x: am.check_mask(abs, x, am.causal(), 0), ValueError, "layers"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from attnmask._arrays import kind_of, library_of, target_of
 from attnmask._formula.leaves import whole_number
+from attnmask._masks.mask import Mask
 
 LEAST = {"time_axis": -32, "output_time_axis": -32, "vocab_size": 2, "budget": 3, "seed": 0}
 
@@ -46,7 +47,7 @@ class Options:
             if getattr(self, name) is not getattr(Options, name):
                 whole_number(name, getattr(self, name), least)
         for name, kind in (("args", tuple | list), ("keep", tuple | list), ("kwargs", Mapping)):
-            if not isinstance(value := getattr(self, name), kind):
+            if not isinstance(value := getattr(self, name), kind) or isinstance(value, Mask):
                 expected = "a dict" if kind is Mapping else "a tuple or list"
                 raise TypeError(f"{name} must be {expected}, but got {type(value).__name__}")
 

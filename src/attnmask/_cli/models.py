@@ -60,6 +60,8 @@ def _from_factory(name: str) -> Any:
 
 def _from_transformers(name: str) -> Any:
     """The language model that was saved; for other heads, the body, whose output is per token."""
+    if not importlib.util.find_spec("transformers"):
+        raise ImportError(f"loading {name} needs transformers: pip install transformers torch")
     transformers = importlib.import_module("transformers")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     saved = [kind for kind in config.architectures or () if "LM" in kind or "Generation" in kind]
