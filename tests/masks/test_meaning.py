@@ -1,5 +1,6 @@
 """Corners of what masks mean, and the errors for what means nothing."""
 
+import dataclasses
 import sys
 import tracemalloc
 
@@ -40,6 +41,21 @@ def test_ids_that_differ_beyond_32_bits(xp):
 def test_sizes_beyond_any_length(xp):
     mask = am.sliding_window(sys.maxsize, sinks=10**12) & am.same_chunk(10**30)
     np.testing.assert_array_equal(xp.read(mask.dense(5, like=xp.asarray([0]))), np.tri(5))
+
+
+def test_the_last_offset():
+    assert am.causal().at(offset=2**30 - 1).dense(3).all()
+
+
+def test_a_callable_that_cannot_be_hashed():
+    @dataclasses.dataclass
+    class Ahead:
+        by: int
+
+        def __call__(self, q, k):
+            return k == q + self.by
+
+    assert rows(am.from_function(Ahead(1)), 2) == ["01", "00"]
 
 
 def test_a_placement_belongs_to_the_whole_expression():

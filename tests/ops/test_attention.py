@@ -1,5 +1,6 @@
 """Softmax, attention and merging, on the inputs where mask code tends to go wrong."""
 
+import itertools
 import math
 
 import numpy as np
@@ -136,3 +137,48 @@ def test_merging_shards_equals_one_pass(xp):
 def test_merging_ignores_what_an_empty_part_holds(xp):
     outputs, lses = xp.asarray([[[np.nan]], [[3.0]]]), xp.asarray([[-np.inf], [0.5]])
     assert [xp.read(x).item() for x in am.merge_attention(outputs, lses)] == [3, 0.5]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
+@pytest.mark.only("numpy", "torch", "cupy")
+def test_any_memory_layout(xp, order):
+    def laid_out(x):
+        stored, back = xp.asarray(x.transpose(order).copy()), np.argsort(order).tolist()
+        return stored.permute(back) if xp.library == "torch" else stored.transpose(back)
+
+    q, k, v = oracle.qkv(0, 2, 256, 256, kv_heads=4, width=64)
+    scores = q @ k.mT / 8
+    for mask in (am.causal(), am.sliding_window(99) & am.key_padding(lengths=[250, 200])):
+        visible = mask.dense(256)
+        got = xp.read(am.attention(*map(laid_out, (q, k, v)), mask))
+        np.testing.assert_allclose(got, oracle.attention(q, k, v, visible)[0], atol=1e-5)
+        got = xp.read(am.masked_softmax(laid_out(scores), mask))
+        assert abs(got - oracle.softmax(scores, visible)[0]).max() < 1e-6
+        got = xp.read(am.apply_mask(laid_out(scores), mask))
+        assert np.array_equal(got, np.where(visible, scores, -np.inf))
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-50, -0.5])
+def test_a_scale_that_is_not_positive(xp, scale):
+    q, k, v = oracle.qkv(0, 1, 64, 64)
+    got = am.attention(*map(xp.asarray, (q, k, v)), am.causal(), scale=scale)
+    expected = oracle.attention(q, k, v, np.tri(64, dtype=bool), scale)[0]
+    np.testing.assert_allclose(xp.read(got), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [64, 300])
+def test_an_infinite_score_shows_in_half_precision(xp, size):
+    q, k, v = np.ones((3, 1, 1, size, 8))
+    q[..., 40, 0] = np.inf
+    output = xp.read(am.attention(*(xp.asarray(x, "bfloat16") for x in (q, k, v)), am.causal()))
+    assert (np.isnan(output) == (np.arange(size) == 40)[:, None]).all()
+
+
+def test_many_scattered_ranges(xp):
+    flags = np.arange(1500) % [[170], [230]] == 0
+    mask = am.band(20, 20) | am.global_tokens(flags)
+    gaps = abs(np.arange(1500) - np.arange(1500)[:, None])
+    visible = (gaps <= 20) | flags[:, None, :, None] | flags[:, None, None, :]
+    q, k, v = oracle.qkv(0, 2, 1500, 1500, heads=2, kv_heads=1)
+    got = xp.read(am.attention(*map(xp.asarray, (q, k, v)), mask))
+    np.testing.assert_allclose(got, oracle.attention(q, k, v, visible)[0], atol=1e-5)

@@ -120,6 +120,7 @@ def test_integers_and_lists(xp):
     [
         ("float16", -1e9, -65504),
         ("bfloat16", float(np.finfo(np.float32).min), -(2 - 2**-7) * 2.0**127),
+        pytest.param("float16", -(10**400), -65504, id="huge int"),
         ("float32", -1e300, float(np.finfo(np.float32).min)),
     ],
 )

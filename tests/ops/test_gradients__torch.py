@@ -101,6 +101,21 @@ def test_second_derivatives(xp):
     mask = am.causal() & am.key_padding([0, 1, 1, 1])
     assert torch.autograd.gradgradcheck(lambda x: am.masked_softmax(x, mask), x)
     assert torch.autograd.gradgradcheck(lambda x: am.apply_mask(x, mask, fill=0) ** 2, x)
+    assert torch.autograd.gradgradcheck(lambda x: am.attention(x, x, x, mask), x)
+
+
+@pytest.mark.parametrize("size", [4, 200])
+@pytest.mark.parametrize(
+    "operation", [am.apply_mask, am.masked_softmax, lambda x, m: am.attention(x, x, x, m)]
+)
+def test_batched_gradients(xp, size, operation):
+    x, upstream = leaves(
+        xp, *[np.random.default_rng(0).standard_normal((*lead, size, size)) for lead in ((), (2,))]
+    )
+    result = operation(x, am.causal())
+    (got,) = torch.autograd.grad(result, x, upstream, retain_graph=True, is_grads_batched=True)
+    expected = [torch.autograd.grad(result, x, one, retain_graph=True)[0] for one in upstream]
+    torch.testing.assert_close(got, torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 
 def test_merging_empty_parts(xp):

@@ -105,6 +105,15 @@ def test_a_mask_built_inside(compile_, name):
     assert compile_.graphs() == 1
 
 
+def test_a_scale_that_changes(compile_):
+    def model(x, scale):
+        return am.attention(x, x, x, am.causal(), scale=scale)
+
+    compiled = compile_(model)
+    for scale in (0.5, 0.25, 2.0):
+        torch.testing.assert_close(compiled(tokens(5), scale), model(tokens(5), scale))
+
+
 def test_traced_positions_beyond_the_data_are_hidden(compile_):
     def model(x, at):
         mask = am.same_document([0, 1, 2]).complement().at(q_positions=at, kv_positions=at)

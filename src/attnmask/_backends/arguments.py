@@ -20,7 +20,7 @@ def fill_for(xp: Any, dtype: Any, fill: Any) -> float:
             raise TypeError(f"fill must be one number, got shape {tuple(fill.shape)}")
         if is_tracer(fill):
             raise TypeError("fill must be a plain number such as -1e9, got a traced array")
-        fill = float(fill)
+        fill = float(max(-(10**308), min(fill, 10**308)) if type(fill) is int else fill)
     if fill == -math.inf or -_HALF_MAX <= fill <= _HALF_MAX or fill == math.inf:
         return fill  # type: ignore[no-any-return]
     if fill != fill:

@@ -5,7 +5,7 @@ from typing import Any
 from attnmask._arrays import compiling
 from attnmask._formula.code import Code, lower
 from attnmask._formula.formula import Formula, Leaves
-from attnmask._formula.leaves import Host, is_symbolic, thaw
+from attnmask._formula.leaves import LIMIT, Host, is_symbolic, thaw
 from attnmask._layout.coverage import check_coverage, check_positions
 from attnmask._layout.vectors import is_host
 
@@ -67,7 +67,7 @@ class Grid:
             )
         band = formula.band
         if band is not None and type(offset) is int and placement != "positions":
-            self.diagonals = (band[0] + offset, band[1] + offset)
+            self.diagonals = (band[0] + offset if band[0] > -LIMIT else -LIMIT, band[1] + offset)
             return
         self.values = [thaw(leaf) for leaf in leaves]
         self.batch = batch_of(formula, self.values, self.code)

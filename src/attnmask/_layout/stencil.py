@@ -9,7 +9,7 @@ from attnmask._arrays import Target, to_host
 from attnmask._layout.cache import CACHE
 from attnmask._layout.cells import EVERY, cells_at
 from attnmask._layout.grid import Grid
-from attnmask._layout.plan import Plan
+from attnmask._layout.plan import Band, Plan
 from attnmask._layout.vectors import Vectors
 
 # Rows, columns, low, high: a rectangle in which row i sees the columns `i + low .. i + high`.
@@ -43,7 +43,7 @@ def diagonal_stencil(rows: int, columns: int, low: int, high: int) -> np.ndarray
     return hidden
 
 
-def _visible(vectors: Vectors, row: int | None, rows: slice, columns: slice) -> np.ndarray:
+def _visible(vectors: Vectors, row: int | None, rows: slice, columns: Any) -> np.ndarray:
     visible = cells_at(vectors, lambda x, axis: x[:, rows if axis == "q" else columns], row=row)
     return visible if type(visible) is np.ndarray else to_host(visible)
 
@@ -62,6 +62,11 @@ def whole_stencil(grid: Grid, target: Target) -> np.ndarray:
         hidden = ~_visible(_vectors(grid, target), None, EVERY, EVERY)
         CACHE.keep(key, hidden, hidden.nbytes + grid.key_bytes)
     return hidden
+
+
+def scattered(band: Band) -> bool:
+    """Whether a band has so many ranges that one `packed` stencil is cheaper than one for each."""
+    return len(band.mixed) > 4
 
 
 class Stencils:
@@ -90,6 +95,12 @@ class Stencils:
             hidden = ~_visible(self._vectors, plan.row, rows, columns)
             CACHE.keep(key, hidden, hidden.nbytes)
         return hidden
+
+    def packed(self, plan: Plan, band: Band) -> np.ndarray:
+        """The hidden cells among all of a band's live keys, put side by side."""
+        self._vectors = self._vectors or _vectors(self._grid, self._target)
+        columns = np.concatenate([np.arange(span.start, span.stop) for span in band.live])
+        return ~_visible(self._vectors, plan.row, band.rows, self._vectors.xp.asarray(columns))
 
     def converted(
         self, plan: Plan, rows: slice, columns: slice, convert: Callable[..., Any], *how: Any

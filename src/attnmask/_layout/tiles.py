@@ -28,10 +28,12 @@ def _reduce_tiles(xp: Any, reduce: Any, x: Array, size: int) -> Array:
     return parts[0] if len(parts) == 1 else xp.concat(parts, axis=-1)
 
 
-def _extremes(xp: Any, x: Array, size: int) -> tuple[Array, Array]:
+def _extremes(xp: Any, x: Array, size: int, rising: bool) -> tuple[Array, Array]:
     """The least and the greatest of each run of `size` entries."""
     if isinstance(x, np.ndarray):  # three times as fast as reducing a short axis
         starts = np.arange(0, x.shape[-1], size)
+        if rising:
+            return x[:, starts], x[:, np.minimum(starts + size, x.shape[-1]) - 1]
         return np.minimum.reduceat(x, starts, axis=-1), np.maximum.reduceat(x, starts, axis=-1)
     return _reduce_tiles(xp, xp.min, x, size), _reduce_tiles(xp, xp.max, x, size)
 
@@ -59,11 +61,12 @@ class Tiles:
         return xp.astype(some, xp.int8) + xp.astype(every, xp.int8)
 
     def _range(self, index: int, rows: slice, columns: Any) -> list[Array]:
-        xp, axis, vector = self.xp, self.vectors.sides[index][0], self.vectors.side(index)
+        xp, (axis, steps), vector = self.xp, self.vectors.sides[index], self.vectors.side(index)
         if not axis:
             return [vector[:, :, None]] * 2
         if index not in self._ranges:
-            self._ranges[index] = _extremes(xp, vector, self.sizes[axis])
+            rising = not steps and self.vectors.grid.start(axis) is not None
+            self._ranges[index] = _extremes(xp, vector, self.sizes[axis], rising)
         ends = self._ranges[index]
         return [x[:, rows][:, :, None] if axis == "q" else x[:, columns][:, None, :] for x in ends]
 

@@ -1,10 +1,12 @@
 """The patterns that are a rule and little else. To add one, write a function here and export it."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from attnmask._arrays import compiling
 from attnmask._formula.leaves import whole_number
 from attnmask._formula.terms import ALWAYS, Data, K, Q, Rule
 from attnmask._masks.define import flags_from, one_of, pattern, per_row, reused, template
@@ -262,4 +264,6 @@ def from_function(fn: Callable[[Any, Any], Any]) -> Mask:
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}; for arrays use from_dense")
     name = _Named(getattr(fn, "__name__", type(fn).__name__))
+    if not compiling() and type(fn).__hash__ is None:  # a formula is hashed; dataclasses are not
+        fn = functools.partial(fn)
     return pattern("from_function", Rule(("fn", fn, Q.side, K.side)), name)

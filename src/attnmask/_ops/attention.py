@@ -47,6 +47,8 @@ def _attention(q: Any, k: Any, v: Any, mask: Mask, scale: float | None, return_l
     if len(shape) != 4 or not shape[0] == k.shape[0] == v.shape[0]:
         q, k, v = (_four_axes(xp, x, shape[:-3]) for x in (q, k, v))
     scale = 1 / math.sqrt(shape[-1]) if scale is None else _checked_scale(scale)
+    if scale < 1e-30:  # fused kernels scale after they write -inf, so theirs must be positive
+        q, scale = (-q, -scale) if scale < -1e-30 else (q * 0, 1.0)
     if 0 in q.shape or 0 in k.shape:
         output, lse = portable.nothing_seen(q, k, v)
     else:
@@ -76,7 +78,8 @@ def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
 
 
 def _checked_scale(scale: Any) -> float:
-    if (
+    number = isinstance(scale, (int, float))  # torch.compile cannot probe a symbolic one
+    if not number and (
         getattr(scale, "requires_grad", False)
         or is_tracer(scale)
         or not hasattr(scale, "__float__")

@@ -17,6 +17,8 @@ def floats(name: str, x: Any) -> tuple[Array, str]:
         if x.is_nested or x.is_sparse or x.is_sparse_csr:
             raise TypeError(f"{name} is a sparse or nested tensor; make it dense and padded first")
         if x.dtype.is_floating_point:
+            if x.dtype.itemsize == 1:
+                raise TypeError(f"{name} is {x.dtype}, too narrow for scores; cast it to 16 bits")
             return x, library
     elif library in ("", "numpy"):
         if hasattr(x, "mask") or not (library or isinstance(x, (list, tuple, int, float))):

@@ -17,7 +17,7 @@ from attnmask._backends.on_numpy.threads import share, thread_count
 from attnmask._backends.walk import Block, cut, fit, live_rows, places
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import Plan, plans
-from attnmask._layout.stencil import Stencils
+from attnmask._layout.stencil import Stencils, scattered
 from attnmask._layout.vectors import Vectors
 
 _IN_CACHE = 1 << 17  # cells in a block
@@ -108,15 +108,21 @@ def _sums(queries: Array, k: Array, v: Array, block: Block, stencils: Stencils) 
     total: Array = None
     mixed: Array = None
     queries = queries.reshape(*lead, 1, width, rows)
-    how = (_keep_bits, dtype.itemsize, True)
-    tests = [
-        (x, fit(stencils.converted(plan, band.rows, x, *how), block, 5)) for x, _ in band.mixed
-    ]
+    live, how = band.live, (dtype.itemsize, True)
+    if scattered(band):
+        k, v = (portable.gather(np, x, live) for x in (k, v))
+        live = (slice(0, band.width),)
+        keeps = [(live[0], _keep_bits(stencils.packed(plan, band), *how))]
+    else:
+        keeps = [
+            (x, stencils.converted(plan, band.rows, x, _keep_bits, *how)) for x, _ in band.mixed
+        ]
+    tests = [(columns, fit(keep, block, 5)) for columns, keep in keeps]
     side = max(_SERIAL // (rows * max(width, v.shape[-1])), 16)
-    for start, stop, step in _pieces(band.live, side, 2 * _IN_CACHE // (rows * lead[0] * lead[1])):
+    for start, stop, step in _pieces(live, side, 2 * _IN_CACHE // (rows * lead[0] * lead[1])):
         keys = k[:, :, start:stop].astype(dtype, copy=False).reshape(*lead, -1, step, width)
         values = v[:, :, start:stop].astype(dtype, copy=False).reshape(*keys.shape[:-1], -1)
-        weights = keys @ queries
+        weights = np.matmul(keys, queries, order="C")  # or reshaping it would mask a copy
         np.exp(weights, out=weights)
         for columns, keep in tests:
             first, last = max(columns.start, start), min(columns.stop, stop)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from attnmask._arrays import Array, is_plain_tensor
 from attnmask._backends import portable
@@ -28,8 +27,14 @@ def softmax(engine: Any, scores: Array, grid: Grid, out: Array) -> Array:
     return portable.deliver(Softmax.apply(scores, engine, grid), out)  # type: ignore[no-untyped-call]
 
 
+def _is_plain(grad: Array) -> bool:
+    """Whether an engine can take a gradient; `is_grads_batched` wraps them in a way of its own."""
+    legacy = torch._C._functorch.is_legacy_batchedtensor
+    return grad is None or (is_plain_tensor(grad) and not legacy(grad))
+
+
 def _zero_hidden(x: Array, engine: Any, grid: Grid) -> Array:
-    if is_plain_tensor(x):
+    if _is_plain(x):
         return Apply.apply(x, engine, grid, 0.0, False)  # type: ignore[no-untyped-call]
     return portable.apply(x, grid, 0.0, None)
 
@@ -62,7 +67,7 @@ class Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Array) -> Any:
         (weights,), engine, grid = ctx.saved_tensors, ctx.engine, ctx.grid
-        if not torch.is_grad_enabled() and is_plain_tensor(grad):
+        if not torch.is_grad_enabled() and _is_plain(grad):
             return engine.softmax_backward(grad, weights, grid), None, None
         grad = _zero_hidden(grad, engine, grid)  # a form that can be differentiated again
         grad = weights * (grad - (grad * weights).sum(-1, keepdim=True))
@@ -83,7 +88,23 @@ class Attention(torch.autograd.Function):
         return output, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_output: Array, d_lse: Array) -> Any:
-        grads = ctx.engine.backward(*ctx.saved_tensors, d_output, d_lse, ctx.grid, ctx.scale)
+        saved, again = ctx.saved_tensors, torch.is_grad_enabled()
+        if not again and _is_plain(d_output) and _is_plain(d_lse):
+            grads = ctx.engine.backward(*saved, d_output, d_lse, ctx.grid, ctx.scale)
+            return *grads, None, None, None
+        # Second derivatives and batched gradients need ordinary operations.
+        with torch.enable_grad():
+            # Views, so that one tensor given as both k and v gets each gradient once.
+            inputs = [
+                x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in saved[:3]
+            ]
+            results = portable.attention(inputs[0], inputs[1], inputs[2], ctx.grid, ctx.scale)
+        used = [
+            pair for pair in zip(results, (d_output, d_lse), strict=True) if pair[1] is not None
+        ]
+        outputs, upstream = zip(*used, strict=True)
+        grads = torch.autograd.grad(
+            outputs, inputs, upstream, create_graph=again, allow_unused=True
+        )
         return *grads, None, None, None

@@ -21,7 +21,7 @@ from attnmask._backends.walk import places
 from attnmask._layout.cache import CACHE
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import Band, Plan, banded_plans
-from attnmask._layout.stencil import Stencils
+from attnmask._layout.stencil import Stencils, scattered
 from attnmask._layout.vectors import Vectors
 
 _FORWARD = torch._scaled_dot_product_flash_attention_for_cpu
@@ -60,7 +60,10 @@ class _Biases:
         return self._last
 
     def _make(self, plan: Plan, band: Band, height: int, key: Any) -> tuple[Array, Array]:
-        parts = [(self._stencils.hidden(plan, band.rows, keys), at) for keys, at in band.mixed]
+        if scattered(band):
+            parts = [(self._stencils.packed(plan, band), slice(0, band.width))]
+        else:
+            parts = [(self._stencils.hidden(plan, band.rows, keys), at) for keys, at in band.mixed]
         batch = max([len(hidden) for hidden, _ in parts], default=1)
         bias = np.zeros((batch, 1, height, band.width), self._dtype)
         for hidden, at in parts:
@@ -109,7 +112,8 @@ def forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Arr
         output, lse = _FORWARD(*inputs, 0.0, flag, scale=scale)
     if width > widths[1]:
         output = output[..., : widths[1]].contiguous()
-    if flag is not None or _finite(output):
+    # In half precision the kernel gives zeros for a score of +inf, which only the lse then shows.
+    if (flag is not None or _finite(output)) and (q.itemsize > 2 or lse.max() < math.inf):
         return output, lse
     with torch.autocast("cpu", enabled=False):
         return portable.attention(q, k, v, grid, scale)
