@@ -9,7 +9,16 @@ import re
 from benchmarks import harness
 from tests.backends import MODULES, Backend
 
-SUITES = ["scores", "attention", "on_jax", "gpu_cases", "exporters", "checker", "sweep", "resources"]
+SUITES = [
+    "scores",
+    "attention",
+    "on_jax",
+    "gpu_cases",
+    "exporters",
+    "checker",
+    "sweep",
+    "resources",
+]
 
 
 def present(name):

@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 from array_api_compat import array_namespace, device
-from backends import to_numpy
 
 import attnmask as am
+from backends import to_numpy
 
 T, WIDTH, VOCAB = 20, 8, 50
 CAUSAL = np.tri(T, dtype=bool)

@@ -3,10 +3,10 @@
 import tracemalloc
 
 import numpy as np
-import oracle
 import pytest
 
 import attnmask as am
+import oracle
 from attnmask._backends import stacked
 from attnmask._backends.switch import VARIABLE
 from attnmask._masks.mask import place

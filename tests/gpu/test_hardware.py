@@ -4,11 +4,11 @@ import contextlib
 
 import numpy as np
 import pytest
-from backends import Backend, to_numpy
 from gpu import operations
 
 import attnmask as am
 from attnmask._backends.switch import VARIABLE
+from backends import Backend, to_numpy
 
 LENGTH = 800
 

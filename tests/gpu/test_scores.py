@@ -1,10 +1,10 @@
 """Apply and softmax by the default GPU paths and by the hand-written kernels."""
 
 import numpy as np
-import oracle
 import pytest
 
 import attnmask as am
+import oracle
 from attnmask._backends import kernel_inputs
 from attnmask._backends.switch import VARIABLE
 

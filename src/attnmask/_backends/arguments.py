@@ -26,7 +26,7 @@ def fill_for(xp: Any, dtype: Any, fill: Any) -> float:
     if fill != fill:
         raise ValueError("fill is NaN, which would spoil every row; use -inf or a finite number")
     most = float_range(xp, dtype)
-    return max(-most, min(most, fill))  # type: ignore[no-any-return]
+    return max(-most, min(most, fill))
 
 
 class Memory(NamedTuple):
@@ -69,6 +69,6 @@ def check_overlap(scores: Memory, out: Memory) -> None:
     same = scores.address == out.address and all(n == 1 or a == b for n, a, b in steps)
     if not same and np.shares_memory(scores.shadow(), out.shadow()):
         raise ValueError(
-            "out overlaps scores without being the same view, so writing would change what is still "
-            "to be read; pass out=scores to work in place, or a separate array"
+            "out overlaps scores without being the same view, so writing would change what is "
+            "still to be read; pass out=scores to work in place, or a separate array"
         )

@@ -52,7 +52,7 @@ def cut(schedule: Sequence[Plan], lead: Sequence[int], budget: int | None) -> li
 
 
 def unplanned(grid: Grid, size: int) -> bool:
-    """Whether an array of `size` cells is done soonest in one step: it is small, or its rows are."""
+    """Whether `size` cells are done soonest in one step: they are few, or the matrices small."""
     return 0 < size and (
         size <= 1 << 16
         or max(grid.q_len, grid.kv_len) <= 128
@@ -63,11 +63,11 @@ def unplanned(grid: Grid, size: int) -> bool:
 def aligned_stencil(grid: Grid, target: Target, ndim: int) -> np.ndarray:
     """Every hidden cell, with the batch on the first of `ndim` axes."""
     hidden = whole_stencil(grid, target)
-    return hidden[0] if len(hidden) == 1 else hidden[(EVERY, *[None] * (ndim - 3))]  # type: ignore[no-any-return]
+    return hidden[0] if len(hidden) == 1 else hidden[(EVERY, *[None] * (ndim - 3))]
 
 
 def fit(stencil: Array, block: Block, ndim: int) -> Array:
-    """A `(batch or 1, ...)` stencil's part for a block, with its batch on the first of `ndim` axes."""
+    """A block's part of a `(batch or 1, ...)` stencil, its batch on the first of `ndim` axes."""
     if len(stencil) == 1:
         return stencil[0]
     return stencil[(block.lead[0], *[None] * (ndim - stencil.ndim))]

@@ -138,7 +138,7 @@ def join(
     if (a.tree and b.distance) or (b.tree and a.distance):
         raise ValueError(
             "tree() cannot be combined with a pattern that measures distance (a window, chunks, "
-            "dilation): a node's slot is not its depth. Give the depth-based rule through from_dense"
+            "dilation): a node's slot is not its depth. Give a rule by depth through from_dense"
         )
     placement, places = merge_placements(a.placement, a_leaves[:2], b.placement, b_leaves[:2])
     band = _intersect(a.band, b.band) if op == "&" else None
@@ -156,6 +156,6 @@ def merge_placements(a: str, a_places: Leaves, b: str, b_places: Leaves) -> tupl
     if b and not (a == b and all(same_leaf(x, y) for x, y in zip(a_places, b_places, strict=True))):
         raise ValueError(
             "this mask already has a different placement (or a traced or GPU one, which cannot be "
-            "compared). A placement belongs to the whole expression: combine first, then call .at once"
+            "compared). It belongs to the whole expression: combine first, then call .at once"
         )
     return a, a_places

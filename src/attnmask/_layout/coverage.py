@@ -62,8 +62,8 @@ def _check_extent(grid: Placed, demand: Demand) -> bool:
         tokens = size if placed else size + length - (most if most > size else least)
         raise ValueError(
             f"{demand.pattern} covers {tokens} tokens, but the "
-            f"{'keys' if axis == 'k' else 'queries'} span {most if placed else length}. Its data is "
-            "indexed by position, so it must cover the whole sequence, cache included; to use a "
-            "part of it, place that with .at"
+            f"{'keys' if axis == 'k' else 'queries'} span {most if placed else length}. Its "
+            "data is indexed by position, so it must cover the whole sequence, cache included; to "
+            "use a part of it, place that with .at"
         )
     return known

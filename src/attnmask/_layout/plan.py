@@ -92,7 +92,7 @@ def _runs(states: np.ndarray, columns: np.ndarray, kv_len: int) -> list[list[Any
 
 
 def _tiled_bands(grid: Grid, height: int, by_row: bool) -> list[list[Band]]:
-    """Bands of any mask. A coarse pass drops most keys first, so sparse masks plan in linear time."""
+    """Bands of any mask. A coarse pass drops most keys first, which keeps long ones cheap."""
     vectors = Vectors(grid)
     tiles = Tiles(vectors, height, _WIDTH)
     count, columns = tiles.shape[0], np.arange(tiles.shape[1])

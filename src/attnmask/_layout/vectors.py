@@ -77,8 +77,8 @@ class Vectors:
             library, target = library_of(value), self.target
             if library not in ("numpy", target.library):
                 raise TypeError(
-                    f"the mask holds traced or device data from {library}, but the other arrays are "
-                    f"from {target.library}; build the mask from {target.library} arrays or lists"
+                    f"the mask holds traced or device data from {library}, but the other arrays "
+                    f"are from {target.library}; build it from {target.library} arrays or lists"
                 )
             if library != target.library and not compiling():
                 if capturing(target):  # a replay would copy from memory that has been freed
@@ -143,7 +143,7 @@ class Vectors:
 
     def _in_order(self, axis: str) -> bool:
         """Whether looking data up by position is just a slice of it."""
-        return self.grid.covered and self.grid.start(axis) is not None  # type: ignore[no-any-return]
+        return self.grid.covered and self.grid.start(axis) is not None
 
     def _shared(self, op: str, operand: Any) -> Array:
         if op == "value":

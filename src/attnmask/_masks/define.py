@@ -126,8 +126,9 @@ def flags_from(name: str, flags: Any) -> Data:
     with_axes(name, array, (1, 2), TOKENS)
     if kind == "integral" and isinstance(array, np.ndarray) and (array >> 1).any():
         raise ValueError(
-            f"{name} must hold only 0 and 1, got values from {array.min()} to {array.max()}. Compare "
-            "it first (`ids != pad_id`, or `array == 0` for an additive mask), or pass lengths by keyword"
+            f"{name} must hold only 0 and 1, got values from {array.min()} to {array.max()}. "
+            "Compare it first (`ids != pad_id`, or `array == 0` for an additive mask), or pass "
+            "lengths by keyword"
         )
     return data_from(array, flags)
 

@@ -59,9 +59,9 @@ class Mask(_Parts):
     # `torch.compile` take the key as static and the leaves as inputs. They need `len` and `iter`.
     __slots__ = ()
     __array_ufunc__ = None
-    __array__ = __getitem__ = __contains__ = count = index = _not_a_sequence  # type: ignore[assignment]
-    __add__ = __radd__ = __mul__ = __rmul__ = _not_a_sequence  # type: ignore[assignment]
-    __lt__ = __le__ = __gt__ = __ge__ = _not_a_sequence  # type: ignore[assignment]
+    __array__ = __getitem__ = __contains__ = count = index = _not_a_sequence
+    __add__ = __radd__ = __mul__ = __rmul__ = _not_a_sequence
+    __lt__ = __le__ = __gt__ = __ge__ = _not_a_sequence
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

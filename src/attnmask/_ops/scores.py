@@ -99,8 +99,8 @@ def apply_mask(scores: Any, mask: Mask, *, fill: float = -math.inf, out: Array =
     array([[1., 0.],
            [0., 1.]])
 
-    Visible scores are kept bit for bit. A finite `fill` beyond the dtype's range becomes the nearest
-    finite value. `out` receives the result and is returned; `out=scores` masks in place.
+    Visible scores are kept bit for bit. A finite `fill` beyond the dtype's range becomes the
+    nearest finite value. `out` receives the result and is returned; `out=scores` masks in place.
     """
     return _apply(scores, *unpack(mask), fill, out)
 

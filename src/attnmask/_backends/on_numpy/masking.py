@@ -74,7 +74,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 
 def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
-    """Mask every cell in one go. Where many matrices share a stencil, bit operations are quicker."""
+    """Mask every cell in one go. Where many matrices share a stencil, bit operations win."""
     size = scores.itemsize
     if scores.size < 4 * hidden.size + 4096 or size > 8:
         if out is None:

@@ -92,7 +92,7 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
     if _on_cpu(q, grid) and is_plain_tensor(k) and is_plain_tensor(v):
         if not autograd.tracked(q, k, v):
             return cpu_attention.forward(q, k, v, grid, scale)
-        return autograd.Attention.apply(q, k, v, cpu_attention, grid, scale)  # type: ignore[no-any-return]
+        return autograd.Attention.apply(q, k, v, cpu_attention, grid, scale)  # type: ignore[no-any-return, no-untyped-call]
     if is_dtensor(q) or is_dtensor(k) or is_dtensor(v):
         return _sharded().attention(q, k, v, grid, scale)  # type: ignore[no-any-return]
     if not q.is_cpu:

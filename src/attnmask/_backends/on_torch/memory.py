@@ -19,7 +19,7 @@ def empty(like: Array, shape: Sequence[int]) -> Array:
 
 
 def advised(result: Array) -> Array:
-    """An untouched tensor, still ordinary and resizable, with the advice that NumPy gives its own."""
+    """A new tensor, still ordinary and resizable, with the advice that NumPy gives its own."""
     size = result.nbytes
     if size >= 4 * _HUGE and _ADVICE is not None:
         lead = -result.data_ptr() % mmap.PAGESIZE
