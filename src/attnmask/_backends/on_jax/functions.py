@@ -49,7 +49,7 @@ class _Rule:
 def _held(jaxpr: Any) -> Iterator[Array]:
     """The arrays in a program that its text leaves out, such as those of an inner `jit`."""
     for equation in jaxpr.eqns:
-        yield from (x.val for x in equation.invars if isinstance(x, Literal) and x.aval.shape)
+        yield from (x.val for x in equation.invars if isinstance(x, Literal) and jnp.shape(x.val))
         for value in jax.tree.leaves(equation.params):
             if isinstance(value, ClosedJaxpr):
                 yield from value.consts
