@@ -28,12 +28,10 @@ def _reduce_tiles(xp: Any, reduce: Any, x: Array, size: int) -> Array:
     return parts[0] if len(parts) == 1 else xp.concat(parts, axis=-1)
 
 
-def _extremes(xp: Any, x: Array, size: int, rising: bool) -> tuple[Array, Array]:
+def _extremes(xp: Any, x: Array, size: int) -> tuple[Array, Array]:
     """The least and the greatest of each run of `size` entries."""
     if isinstance(x, np.ndarray):  # three times as fast as reducing a short axis
         starts = np.arange(0, x.shape[-1], size)
-        if rising:
-            return x[:, starts], x[:, np.minimum(starts + size, x.shape[-1]) - 1]
         return np.minimum.reduceat(x, starts, axis=-1), np.maximum.reduceat(x, starts, axis=-1)
     return _reduce_tiles(xp, xp.min, x, size), _reduce_tiles(xp, xp.max, x, size)
 
@@ -60,13 +58,22 @@ class Tiles:
             return some.view(xp.int8) + every.view(xp.int8)
         return xp.astype(some, xp.int8) + xp.astype(every, xp.int8)
 
+    def _ends(self, index: int) -> tuple[Array, Array]:
+        """A side's least and greatest value in each tile. Plain positions need no vector."""
+        grid, (axis, steps) = self.vectors.grid, self.vectors.sides[index]
+        start, size = grid.start(axis), self.sizes[axis]
+        if steps or start is None or self.xp is not np:
+            return _extremes(self.xp, self.vectors.side(index), size)
+        stop = start + (grid.q_len if axis == "q" else grid.kv_len)
+        first = np.arange(start, stop, size, dtype=np.int32)[None]
+        return first, np.minimum(first + (min(size, stop - start) - 1), stop - 1)
+
     def _range(self, index: int, rows: slice, columns: Any) -> list[Array]:
-        xp, (axis, steps), vector = self.xp, self.vectors.sides[index], self.vectors.side(index)
+        axis = self.vectors.sides[index][0]
         if not axis:
-            return [vector[:, :, None]] * 2
+            return [self.vectors.side(index)[:, :, None]] * 2
         if index not in self._ranges:
-            rising = not steps and self.vectors.grid.start(axis) is not None
-            self._ranges[index] = _extremes(xp, vector, self.sizes[axis], rising)
+            self._ranges[index] = self._ends(index)
         ends = self._ranges[index]
         return [x[:, rows][:, :, None] if axis == "q" else x[:, columns][:, None, :] for x in ends]
 
@@ -86,7 +93,8 @@ class Tiles:
         xp, vectors = self.xp, self.vectors
 
         def term(kind: str, what: Any, left: int, right: int) -> Array:
-            if kind == "fn" or vectors.side(left) is None or vectors.side(right) is None:
+            unknown = vectors.planning and any(vectors.side(i) is None for i in (left, right))
+            if kind == "fn" or unknown:
                 return self._mixed
             if kind == "dense":
                 if vectors.planning and not is_host(vectors.grid.values[what]):
