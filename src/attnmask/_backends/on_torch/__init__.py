@@ -11,7 +11,8 @@ import torch
 from attnmask._arrays import Array, Target, is_dtensor, is_plain_tensor, is_traced
 from attnmask._backends import portable
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
-from attnmask._backends.on_torch import autograd, cpu, cpu_attention, gpu, graph
+from attnmask._backends.on_torch import autograd, cpu, gpu, graph
+from attnmask._backends.on_torch.cpu import attention as cpu_attention
 from attnmask._layout.grid import Grid
 
 _CPU = torch.device("cpu")

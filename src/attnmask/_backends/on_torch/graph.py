@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from attnmask._arrays import Array, library_of, wide_dtype
-from attnmask._backends.on_torch import banded, cpu_attention
+from attnmask._backends.on_torch import banded
+from attnmask._backends.on_torch.cpu import attention as cpu_attention
 from attnmask._formula.formula import Atom, Formula
 from attnmask._formula.leaves import thaw
 from attnmask._layout.grid import Grid, GuardedGrid

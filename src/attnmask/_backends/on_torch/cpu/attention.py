@@ -4,78 +4,22 @@ That kernel adds a bias and multiplies hidden weights, so a hidden NaN would spr
 therefore checked, and any that is not finite is computed again in the portable form.
 """
 
-import functools
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from attnmask._arrays import Array, lasting_tensor, target_of, wide_dtype
+from attnmask._arrays import Array, target_of, wide_dtype
 from attnmask._backends import blocks, portable
-from attnmask._backends.on_torch.cpu import CPU
+from attnmask._backends.on_torch.cpu.bands import NARROW, Biases, alike, bands_of
 from attnmask._backends.on_torch.memory import empty
 from attnmask._backends.walk import places
-from attnmask._layout.cache import CACHE
 from attnmask._layout.grid import Grid
-from attnmask._layout.plan import Band, Plan, banded_plans
-from attnmask._layout.stencil import Stencils, scattered
+from attnmask._layout.plan import Band, Plan
 from attnmask._layout.vectors import Vectors
 
 _FORWARD = torch._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_RUN = 32  # bands in one call, whose result should still be in cache when it is copied
-_NARROW = 32  # with few keys and no bias, the kernel turns a row of NaN scores into zeros
-
-
-def _bands(q: Array, grid: Grid, lowest: int = 64) -> Iterator[tuple[slice, Plan, Band]]:
-    batch, heads, q_len, width = q.shape
-    if q_len <= 128 and grid.kv_len <= 256:
-        lowest = 128  # one call is quicker than two that skip a little
-    for plan in banded_plans(grid, batch * heads * width // 16, lowest, 256):
-        rows = slice(None) if plan.row is None else slice(plan.row, plan.row + 1)
-        for band in plan.bands:
-            yield rows, plan, band
-
-
-class _Biases:
-    """Each band's additive mask and empty rows. Bands with equal cells get the same tensors."""
-
-    def __init__(self, q: Array, grid: Grid) -> None:
-        self._stencils = Stencils(grid, CPU)
-        self._dtype = np.float64 if q.dtype is torch.float64 else np.float32
-        self._key: Any = None
-        self._last: tuple[Array, Array] = (None, None)
-
-    def of(self, plan: Plan, band: Band) -> tuple[Array, Array]:
-        if not band.mixed and band.width >= _NARROW:
-            return None, None
-        height = band.rows.stop - band.rows.start
-        parts = [(self._stencils.key(plan, band.rows, keys), at.start) for keys, at in band.mixed]
-        key = (self._dtype, height, band.width, *parts) if all(x for x, _ in parts) else None
-        if key is None or key != self._key:
-            self._key, self._last = key, CACHE.get(key) or self._make(plan, band, height, key)
-        return self._last
-
-    def _make(self, plan: Plan, band: Band, height: int, key: Any) -> tuple[Array, Array]:
-        if scattered(band):
-            parts = [(self._stencils.packed(plan, band), slice(0, band.width))]
-        else:
-            parts = [(self._stencils.hidden(plan, band.rows, keys), at) for keys, at in band.mixed]
-        batch = max([len(hidden) for hidden, _ in parts], default=1)
-        bias = np.zeros((batch, 1, height, band.width), self._dtype)
-        for hidden, at in parts:
-            np.copyto(bias[:, 0, :, at], -np.inf, where=hidden)
-        idle = None
-        if sum(at.stop - at.start for _, at in parts) == band.width:  # no key is seen by all
-            rows: Array = functools.reduce(
-                np.logical_and, [hidden.all(axis=-1) for hidden, _ in parts]
-            )
-            idle = lasting_tensor(rows[:, None]) if rows.any() else None
-        worth_keeping = len(plan.bands) <= 4  # a long plan's biases would only flush the cache
-        return CACHE.keep(key if worth_keeping else None, (lasting_tensor(bias), idle), bias.nbytes)
 
 
 def _for_kernel(x: Array, width: int) -> Array:
@@ -90,7 +34,7 @@ def _for_kernel(x: Array, width: int) -> Array:
 
 def _flag(grid: Grid) -> bool | None:
     """`is_causal`, if that alone is exact, and quicker than bands. Then no key is left unseen."""
-    if grid.diagonals is None or grid.kv_len < _NARROW or grid.diagonals[0] > 1 - grid.q_len:
+    if grid.diagonals is None or grid.kv_len < NARROW or grid.diagonals[0] > 1 - grid.q_len:
         return None
     if grid.diagonals[1] >= grid.kv_len - 1:
         return False
@@ -120,7 +64,7 @@ def forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Arr
 
 
 def _banded_forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
-    biases, bands = _Biases(q, grid), list(_bands(q, grid, 32 if grid.diagonals else 64))
+    biases, bands = Biases(q, grid), list(bands_of(q, grid, 32 if grid.diagonals else 64))
 
     def attend(q: Array, k: Array, v: Array, plan: Plan, band: Band) -> tuple[Array, Array]:
         bias, idle = biases.of(plan, band)
@@ -134,7 +78,7 @@ def _banded_forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> t
         _, plan, band = bands[0]
         return attend(q, live(k, band), live(v, band), plan, band)
     output, lse = empty(q, q.shape), q.new_empty(q.shape[:3], dtype=wide_dtype(torch, q.dtype))
-    for run in _alike(bands, grid, q.shape[0]):
+    for run in alike(bands, grid, q.shape[0]):
         batch, plan, band = run[0]
         index = (batch, slice(None), slice(band.rows.start, run[-1][2].rows.stop))
         if not band.live:
@@ -156,21 +100,6 @@ def _banded_forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> t
             for row in range(q.shape[0]):
                 outputs[row], lses[row] = attend(queries[row], keys[row], values[row], plan, band)
     return output, lse
-
-
-def _alike(bands: list[Any], grid: Grid, batch: int) -> Iterator[list[Any]]:
-    """Runs of bands that differ only by a shift along the diagonal, as a window's do."""
-
-    def shape(item: tuple[int, Any]) -> Any:
-        number, (_, _, band) = item
-        if grid.diagonals is None or not band.live:
-            return number
-        rows = band.rows
-        return (rows.stop - rows.start, band.live[0].start - rows.start, band.width, number // _RUN)
-
-    for _, group in itertools.groupby(enumerate(bands), shape):
-        run = [item for _, item in group]
-        yield from [run] if len(run) > batch else [[item] for item in run]
 
 
 def backward(
@@ -211,7 +140,7 @@ def _fused_backward(tensors: list[Array], lse: Array, grid: Grid, scale: float) 
     q, k, v, output, d_output = tensors
     if (flag := _flag(grid)) is not None:
         return list(_BACKWARD(d_output, q, k, v, output, lse, 0.0, flag, scale=scale))
-    biases = _Biases(q, grid)
+    biases = Biases(q, grid)
 
     def block(index: Any, keys: Array, values: Array, plan: Plan, band: Band) -> Any:
         saved = (q[index], keys, values, output[index], lse[index])
@@ -223,7 +152,7 @@ def _fused_backward(tensors: list[Array], lse: Array, grid: Grid, scale: float) 
 
 def _accumulate(q: Array, k: Array, v: Array, grid: Grid, block: Any) -> list[Array]:
     """Sum each band's gradients into one buffer per input, in float32 or better."""
-    bands = list(_bands(q, grid))
+    bands = list(bands_of(q, grid))
     if len(bands) == 1 and not bands[0][2].dead:
         return list(block(slice(None), k, v, *bands[0][1:]))
     wide = q.new_empty(0, dtype=wide_dtype(torch, q.dtype))
