@@ -3,9 +3,9 @@
 import random
 
 import numpy as np
-import oracle
 
 import attnmask as am
+import oracle
 
 V3, V4 = [1, 2, 4], [1, 2, 4, 8]
 

@@ -13,8 +13,15 @@ from attnmask.export import to_jax
 def test_every_pattern(api):
     x = jnp.zeros((2, 10, 2, 10))
     for mask, cells in square(10, 2, formulas=0):
-        found = to_jax(mask, x, x, flags=api is nnx)
+        found = to_jax(mask, x, x)
         assert (seen(found, 2, 10, 10, api.dot_product_attention) == with_own_keys(cells)).all()
+
+
+def test_nnx_takes_the_causal_flag():
+    x = jnp.zeros((2, 4, 2, 4))
+    found = to_jax(am.causal(), x, x, flags=True)
+    assert found["mask"] is None
+    assert (seen(found, 2, 4, 4, nnx.dot_product_attention) == jnp.tri(4, dtype=bool)).all()
 
 
 def test_several_batch_axes():
@@ -32,7 +39,7 @@ def test_flax_modules():
     close(module(x, **to_jax(mask, x, x, axis=-2))[1, 3:], module(x[1:, 3:], is_causal=True)[0])
     old = linen.MultiHeadDotProductAttention(2)
     weights = old.init(jax.random.key(0), x)
-    found = to_jax(am.causal(), x, x, axis=-2, flags=False)
+    found = to_jax(am.causal(), x, x, axis=-2)
     close(
         old.apply(weights, x, **found),
         old.apply(weights, x, mask=linen.make_causal_mask(x[..., 0])),

@@ -1,12 +1,14 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 from export.exported import MEANS, placed, square, with_own_keys
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import attnmask as am
+import oracle
 from attnmask.export import to_jax, to_splash
 
 attend = jax.nn.dot_product_attention
@@ -89,8 +91,16 @@ def test_three_axes_are_never_misread():
         to_jax(am.sliding_window(2), x, x)
     x = jnp.zeros((2, 5, 4))
     assert to_jax(am.sliding_window(2), x, x)["mask"].shape == (1, 2, 2)
-    with pytest.raises(ValueError, match="at least 4 axes"):
-        to_jax(am.key_padding(lengths=[1, 2]), x, x)
+    for mask in (am.key_padding(lengths=[1, 2]), am.same_document([0] * 5)):
+        with pytest.raises(ValueError, match="axis=-2"):
+            to_jax(mask, x, x)
+    assert "is_causal" not in to_jax(am.causal(), x[:, :3], x)  # maybe 3 queries and 5 keys
+
+
+def test_without_flax_a_causal_mask_is_a_flag(monkeypatch):
+    monkeypatch.delitem(sys.modules, "flax.linen", raising=False)
+    x = jnp.zeros((1, 5, 1, 4))
+    assert to_jax(am.causal(), x, x) == {"mask": None, "is_causal": True}
 
 
 def test_splash_reads_every_pattern():

@@ -1,10 +1,10 @@
 import random
 
 import numpy as np
-import oracle
 import pytest
 
 import attnmask as am
+import oracle
 
 X = -100
 IDS = [5, 6, 7, 8, 9]

@@ -3,7 +3,6 @@ import operator
 import random
 
 import numpy as np
-import oracle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +11,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 import attnmask as am
+import oracle
 from attnmask.export import to_flex, to_multihead_attention, to_sdpa, to_transformer
 
 sdpa = F.scaled_dot_product_attention
@@ -165,6 +165,26 @@ def test_encoders_on_every_pattern_in_training_and_on_the_fast_path(mask_check):
                 close(module.eval()(x, **to_transformer(mask, module, x)), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("lead", [(), (4,)])
+def test_the_fast_path_in_other_dtypes_and_without_a_batch(dtype, lead):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+    stack, x = nn.TransformerEncoder(layer, 1), torch.randn(*lead, 4, 8)
+    for mask, cells in square(4, None, formulas=0):
+        expected = stack.float().train()(x, torch.tensor(~with_own_keys(cells)[0, 0]))
+        with torch.inference_mode():
+            found = to_transformer(mask, stack.eval(), x.to(dtype))
+        with torch.no_grad():
+            got = stack.to(dtype)(x.to(dtype), **found)
+        torch.testing.assert_close(got.float(), expected, atol=0.1, rtol=0)
+
+
+@inductor_loads
+def test_compiled_modules_are_unwrapped():
+    mha, x = torch.compile(averager(), backend="eager"), torch.zeros(1, 3, 2)
+    assert to_multihead_attention(am.causal(), mha, x, x)["is_causal"]
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_decoders_and_the_whole_transformer(training):
     model = nn.Transformer(8, 2, 1, 1, 16, dropout=0, batch_first=True)
@@ -268,6 +288,21 @@ def test_compiled_flex_with_batches_ragged_lengths_and_offsets():
         with torch.compiler.set_stance("default" if index in (0, 2) else "fail_on_recompile"):
             got = attend(q, k, v, block_mask=to_flex(mask, q_len, kv_len))
         close(got, oracle.attention(q.numpy(), k.numpy(), v.numpy(), mask.dense(q_len, kv_len))[0])
+
+
+@pytest.mark.needs("compile")
+@inductor_loads
+def test_compiled_flex_shares_one_rows_mask_and_one_graph():
+    torch.compiler.reset()
+    attend = torch.compile(flex_attention, fullgraph=True)
+    q, k, v = tensors(0, 3, 400, 400, width=16, v_width=16)
+    for index, ids in enumerate(
+        [np.zeros(400, int), np.arange(400) // 170, np.arange(400) % 3 - 1]
+    ):
+        mask = am.causal() & am.same_document(ids) & am.key_padding((ids < 2).astype("?iB"[index]))
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            got = attend(q, k, v, block_mask=to_flex(mask, 400))
+        close(got, oracle.attention(q.numpy(), k.numpy(), v.numpy(), mask.dense(400))[0])
 
 
 @pytest.mark.needs("compile")

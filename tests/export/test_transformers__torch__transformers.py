@@ -154,6 +154,15 @@ def test_every_pattern_decides_the_weights():
         )
 
 
+@pytest.mark.parametrize("name", ["gemma", "gemma2"])
+def test_layers_that_claim_to_be_bidirectional_under_a_causal_builder(name):
+    options = {"sliding_window": 3} if name == "gemma2" else {}
+    model = load(name, **ROTARY, **options, use_bidirectional_attention=True)
+    assert_alone(run(model, IDS, am.causal())[0], model, IDS[0])
+    weights = model(IDS, **to_transformers(am.bidirectional(), model, IDS), output_attentions=True)
+    assert (weights.attentions[-1] > 0).all()
+
+
 def test_the_smallest_form():
     def form(mask, name="gpt2"):
         found = to_transformers(mask, load(name), IDS)["attention_mask"]

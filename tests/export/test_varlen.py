@@ -4,11 +4,11 @@ import inspect
 import random
 
 import numpy as np
-import oracle
 import pytest
 from export.exported import MEANS, placed, square, varlen_cells
 
 import attnmask as am
+import oracle
 from attnmask.export import to_varlen
 
 

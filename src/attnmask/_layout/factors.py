@@ -16,6 +16,7 @@ from attnmask._layout.vectors import Vectors
 Instructions = tuple[Any, ...]
 
 _CHUNK = 1 << 22  # cells held at a time
+_REFLEXIVE = ("block_causal", "dilated", "same_chunk", "same_document", "sliding_window")
 
 
 class Factors(NamedTuple):
@@ -157,6 +158,19 @@ def has_keys(grid: Grid, form: Outline) -> bool:
     rows = np.arange(q_len)
     stops = (rows + (kv_len if high is None else high + 1)).clip(0, kv_len)
     return bool((before[:, stops] > before[:, (rows + low).clip(0, kv_len)]).all())
+
+
+def is_reflexive(grid: Grid) -> bool:
+    """Whether a query that sees any key is known to see its own. `&` and `|` preserve that."""
+    for item in grid.formula.program:
+        if isinstance(item, str):
+            fits = item != "~"
+        else:
+            band = None if item.keeps else band_of(item.rule)
+            fits = item.name in _REFLEXIVE if band is None else band[0] <= 0 <= band[1]
+        if not fits:
+            return False
+    return True
 
 
 def empty_rows(vectors: Vectors) -> np.ndarray:

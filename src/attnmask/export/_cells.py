@@ -6,7 +6,7 @@ import numpy as np
 
 from attnmask._arrays import HOST, Array, Target, host_values, is_plain_tensor, library_of
 from attnmask._backends import backend_for
-from attnmask._layout.factors import empty_rows, first_query
+from attnmask._layout.factors import empty_rows, first_query, is_reflexive
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
 
@@ -74,13 +74,20 @@ def refuse_stranded(grid: Grid, empty: np.ndarray, own: bool) -> None:
 def answered(grid: Grid, target: Target, own: bool) -> Array:
     """All cells, with an empty row seeing its own key alone, if `own` says that it can have one."""
     visible = built(grid, target)
+    own = own and (grid.formula.placement != "positions" or grid.values[0] is not None)
+    offset = first_query(grid) if own else None
+    among_keys = offset is not None and not (grid.static and offset + grid.q_len > grid.kv_len)
+    if among_keys and is_reflexive(grid):  # then the empty rows need not be found
+        if target.library != "numpy":
+            return visible | own_keys(Vectors(grid, target))
+        rows = np.arange(grid.q_len)
+        visible[:, :, offset:][:, rows, rows] = True
+        return visible
     empty = ~visible.any(-1)
     known = host_values(empty)
     if known is not None and not known.any():
         return visible
-    own = own and (grid.formula.placement != "positions" or grid.values[0] is not None)
-    offset = first_query(grid) if own else None
-    if offset is None or (grid.static and offset + grid.q_len > grid.kv_len):
+    if not among_keys:
         if known is None and grid.on_host:
             known = empty_rows(Vectors(grid, HOST))
         if known is not None:

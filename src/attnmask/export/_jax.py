@@ -1,5 +1,6 @@
 """JAX's attention, Flax and splash, in which a row that sees no key averages all the values."""
 
+import sys
 from typing import Any
 
 from attnmask._arrays import HOST, Array, Target, library_of, namespace_named, target_of
@@ -13,47 +14,51 @@ from attnmask._ops.inputs import check_batch
 from attnmask.export._cells import answered, moved, paired, workplace
 
 _SPLASH_BLOCK = 128
+_MODULE = "for a Flax module's input, which has no heads axis, pass axis=-2"
 
 
 def to_jax(
-    mask: Mask, q: Array, k: Array, *, axis: int | None = None, flags: bool = True
+    mask: Mask, q: Array, k: Array, *, axis: int | None = None, flags: bool | None = None
 ) -> dict[str, Any]:
     """Keyword arguments for `jax.nn.dot_product_attention(q, k, v, ...)`, and for Flax.
 
     >>> import jax.numpy as jnp
     >>> q = jnp.zeros((2, 3, 8, 16))
-    >>> am.export.to_jax(am.causal(), q, q)
+    >>> am.export.to_jax(am.causal(), q, q, flags=True)
     {'mask': None, 'is_causal': True}
     >>> am.export.to_jax(am.key_padding(lengths=[3, 1]), q, q)["mask"].shape
     (2, 1, 1, 3)
 
     `q` and `k` are `(batch, tokens, heads, width)`. For the `(batch, tokens, features)` inputs of a
-    Flax module, pass `axis=-2`. Flax Linen has no `is_causal`, so for it pass `flags=False`.
+    Flax module, pass `axis=-2`.
+
+    `flags` says whether a causal mask may become `is_causal=True`. Flax Linen lacks that argument,
+    so by default it may unless Flax has been imported.
 
     A query that sees no key sees its own instead. In cross-attention it has none, which raises
     unless the mask's data is traced or on an accelerator.
     """
     if axis not in (None, -2, -3):
         raise ValueError(f"axis must be -3, or -2 for arrays without a heads axis, got {axis}")
-    tokens = axis or -3
     for name, x in (("q", q), ("k", k)):
         if library_of(x) not in ("jax", "numpy"):
             raise TypeError(f"{name} must be a JAX array, got {type(x).__name__}; convert it first")
-        if x.ndim < -tokens:
-            raise ValueError(f"{name} must have shape (batch, tokens, heads, width), got {x.shape}")
-    grid, lead = Grid(*unpack(mask), q.shape[tokens], k.shape[tokens]), q.shape[:tokens]
-    if grid.batch is not None:
-        check_batch(grid, "q", q.shape, 1 - tokens)
-    target = target_of(q) if library_of(q) == "jax" else Target("jax", namespace_named("jax"), None)
+        if x.ndim < -(axis or -3):
+            raise ValueError(
+                f"{name} must have shape (batch, tokens, heads, width), got {x.shape}; {_MODULE}"
+            )
     # Three axes may be a Flax module's input. A full array then fails there, and is not misread.
-    unsure = axis is None and not lead
-    if unsure and flags and grid.formula.band == (-LIMIT, 0) and not grid.formula.placement:
-        return {"mask": None, "is_causal": True}
+    unsure = axis is None and q.ndim == 3
+    grid, lead = _place(mask, q, k, axis or -3, unsure), q.shape[: axis or -3]
+    target = target_of(q) if library_of(q) == "jax" else Target("jax", namespace_named("jax"), None)
+    causal = grid.formula.band == (-LIMIT, 0) and not grid.formula.placement
+    if unsure and causal and flags is not False and q.shape[1] == k.shape[1]:
+        return {"mask": None, "is_causal": True}  # right on either reading
     if unsure and grid.kv_len == 1:
         raise ValueError(
-            f"k has shape {k.shape}: pass axis=-3 if that is (tokens, heads, width), "
-            "or axis=-2 if it is (batch, tokens, features)"
+            f"k has shape {k.shape}: pass axis=-3 if that is (tokens, heads, width); {_MODULE}"
         )
+    flags = "flax.linen" not in sys.modules if flags is None else flags
     form = None if unsure else outline(grid, target)
     if form is not None and form.keys is None and form.causal and flags:
         return {"mask": None, "is_causal": True}
@@ -67,6 +72,18 @@ def to_jax(
     if len(lead) > 1:  # Flax folds several batch axes into one, the mask's as well
         visible = target.xp.broadcast_to(visible, (*lead, *visible.shape[-3:]))
     return {"mask": visible}
+
+
+def _place(mask: Mask, q: Array, k: Array, axis: int, unsure: bool) -> Grid:
+    try:
+        grid = Grid(*unpack(mask), q.shape[axis], k.shape[axis])
+        if grid.batch is not None:
+            check_batch(grid, "q", q.shape, 1 - axis)
+    except ValueError as error:
+        if not unsure:
+            raise
+        raise ValueError(f"{error}. q was read as (tokens, heads, width); {_MODULE}") from None
+    return grid
 
 
 def to_splash(

@@ -41,6 +41,7 @@ class Model(NamedTuple):
 class _Body(NamedTuple):
     """The facts that lie in a model's modules. Finding them takes a walk, so they are kept."""
 
+    config: Any  # of the text model
     builds: frozenset[str]
     causal: bool | None
     first_position: int
@@ -56,18 +57,15 @@ def describe(model: Any) -> Model:
             f"model must be a transformers model, got {type(model).__name__}; unwrap it (.module), "
             "or for torch's own nn.Transformer use to_transformer"
         )
-    if model.config.is_encoder_decoder:
-        _refuse(model.config, "has an encoder and a decoder, which one mask cannot describe")
-    config = model.config.get_text_config()
+    if model not in _BODIES:
+        _BODIES[model] = _inspect(model)
+    config, builds, causal, first_position = _BODIES[model]
     if config._attn_implementation not in ("eager", "sdpa"):
         _refuse(
             config,
             f"uses {config._attn_implementation}, which takes no 4-D mask",
             'load it with attn_implementation="sdpa" or "eager"',
         )
-    if model not in _BODIES:
-        _BODIES[model] = _inspect(model, config)
-    builds, causal, first_position = _BODIES[model]
     layers = _layers(config, builds)
     if not set(layers) <= builds:
         _refuse(config, _MIXES)
@@ -89,12 +87,15 @@ def _layers(config: Any, builds: frozenset[str]) -> list[str]:
     return [SLIDING if SLIDING in builds and getattr(config, "sliding_window", None) else FULL]
 
 
-def _inspect(model: Any, config: Any) -> _Body:
+def _inspect(model: Any) -> _Body:
     """Find the module that builds the masks, and check that nothing in it gets around them."""
     import torch
 
+    if model.config.is_encoder_decoder:
+        _refuse(model.config, "has an encoder and a decoder, which one mask cannot describe")
+    config = model.config.get_text_config()
     parts = (part for part in model.modules() if vars(part).get("config") is config)
-    body = next((part for part in parts if _builds(part)), None)
+    body = next((part for part in parts if _builders(part)), None)
     if body is None or config.model_type in _IRREGULAR:
         _refuse(config, "masks attention in a way of its own, which a 4-D mask does not replace")
     if any(isinstance(part, torch.nn.Conv1d) for part in body.modules()):
@@ -103,10 +104,17 @@ def _inspect(model: Any, config: Any) -> _Body:
     spatial = any(hasattr(part, "get_rope_index") for part in model.modules())
     if not any("position_ids" in x for x in forwards) or vars(config).get("alibi") or spatial:
         _refuse(config, "does not take its positions from one row of position_ids")
-    said = (vars(part)["is_causal"] for part in body.modules() if "is_causal" in vars(part))
     table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)  # RoBERTa's positions start after it
-    return _Body(_builds(body), next(said, None), 0 if padding is None else padding + 1)
+    builds = frozenset(_BUILDERS[name] for name in _builders(body))
+    return _Body(config, builds, _is_causal(body), 0 if padding is None else padding + 1)
+
+
+def _is_causal(body: Any) -> bool | None:
+    """What the attention layers say, if the body has a builder that agrees with them."""
+    flags = (vars(part)["is_causal"] for part in body.modules() if "is_causal" in vars(part))
+    said: bool | None = next(flags, None)
+    return said if said in ["causal" in name for name in _builders(body)] else None
 
 
 def _methods(module: Any) -> list[Any]:
@@ -114,10 +122,10 @@ def _methods(module: Any) -> list[Any]:
     return [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
 
 
-def _builds(module: Any) -> frozenset[str]:
-    """The kinds of mask whose builders a module's own code calls."""
+def _builders(module: Any) -> set[str]:
+    """The mask builders that a module's own code calls."""
     names = {name for method in _methods(module) for name in _names(method.__code__)}
-    return frozenset(kind for name, kind in _BUILDERS.items() if name in names)
+    return names & _BUILDERS.keys()
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -37,6 +37,7 @@ def to_multihead_attention(mask: Mask, module: Any, query: Array, key: Array) ->
     """
     import torch
 
+    module = _unwrapped(module)
     if not isinstance(module, torch.nn.MultiheadAttention):
         raise TypeError(
             f"module must be an nn.MultiheadAttention, got {type(module).__name__}; "
@@ -65,7 +66,7 @@ def to_transformer(
     """
     from torch import nn
 
-    module = getattr(module, "_orig_mod", module)  # under torch.compile's wrapper
+    module = _unwrapped(module)
     if isinstance(module, nn.Transformer):
         src, tgt = _inputs(module, inputs, "src", "tgt")
         if src_mask is not None and memory_mask is None:
@@ -90,6 +91,10 @@ def to_transformer(
     hidden, padding, causal = _encoder(mask, module, *_inputs(module, inputs, "src"))
     name = "mask" if isinstance(module, nn.TransformerEncoder) else "src_mask"
     return {name: hidden, "src_key_padding_mask": padding, "is_causal": causal}
+
+
+def _unwrapped(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)  # under torch.compile's wrapper
 
 
 def _or_all(mask: Mask | None) -> Mask:

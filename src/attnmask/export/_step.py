@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from attnmask._arrays import Array, Target, host_values
+from attnmask._arrays import HOST, Array, Target, host_values
 from attnmask._formula.code import lower
 from attnmask._formula.formula import Formula, Leaves
 from attnmask._formula.leaves import read_integers, thaw
@@ -11,7 +11,7 @@ from attnmask._layout.grid import Grid
 from attnmask._layout.texts import same_text
 from attnmask._layout.vectors import Vectors, extent
 from attnmask._masks.mask import Mask, pack, unpack
-from attnmask.export._cells import built
+from attnmask.export._cells import built, moved
 from attnmask.export._models import Model
 
 
@@ -21,9 +21,23 @@ class Step(NamedTuple):
     grid: Grid
     texts: Grid  # the same with padding, documents and trees alone
     past: Any  # an int, or a static cache's counter on a device
-    q: Array  # (q_len, 1)
-    k: Array  # (kv_len,)
     target: Target
+
+    @property
+    def q(self) -> Array:
+        """The new tokens' slots, `(q_len, 1)`."""
+        return (
+            self.target.xp.arange(self.grid.q_len, device=self.target.device)[:, None] + self.past
+        )
+
+    @property
+    def k(self) -> Array:
+        """All slots, `(kv_len,)`."""
+        return self.target.xp.arange(self.grid.kv_len, device=self.target.device)
+
+    def of_new(self, x: Array) -> Array:
+        """The new tokens' entries of a `(batch, kv_len)` array."""
+        return x[:, self.past :] if isinstance(self.past, int) else x[:, self.q[:, 0]]
 
 
 def next_step(mask: Mask, facts: Model, cache: Any, q_len: int, target: Target) -> Step:
@@ -41,15 +55,15 @@ def next_step(mask: Mask, facts: Model, cache: Any, q_len: int, target: Target) 
             raise ValueError(f"the cache holds {room} tokens, but this step needs {kv_len}")
         if not known:
             past, kv_len = past.to(target.device), sum(cache.get_mask_sizes(q_len, layer))
-    q, k = xp.arange(q_len, device=target.device) + past, xp.arange(kv_len, device=target.device)
     formula, leaves = _unplaced(mask, past)
     if not known:
-        written = xp.where(k < past + q_len, k, -1)
+        q, k = (xp.arange(length, device=target.device) for length in (q_len, kv_len))
+        q, written = q + past, xp.where(k < past + q_len, k, -1)
         formula, leaves = unpack(pack(formula, leaves).at(q_positions=q, kv_positions=written))
     elif cache is not None and not _has_own_rows(formula, leaves, q_len):
         formula, leaves = unpack(pack(formula, leaves).at(past))
     texts = Grid(same_text(formula, prefixes=True), leaves, q_len, kv_len)
-    return Step(Grid(formula, leaves, q_len, kv_len), texts, past, q[:, None], k, target)
+    return Step(Grid(formula, leaves, q_len, kv_len), texts, past, target)
 
 
 def _unplaced(mask: Mask, past: Any) -> tuple[Formula, Leaves]:
@@ -79,13 +93,13 @@ def counted_positions(step: Step) -> tuple[Array, Array]:
         return before.sum(-1, dtype=xp.int32).long(), None
     if not (parts.keys or parts.groups):
         return step.q.T, step.k[None]
-    vectors = Vectors(step.texts, step.target)
-    valid = tested(vectors, parts.keys)[:, 0].long()
+    vectors = Vectors(step.texts, HOST if step.texts.on_host and not parts.groups else step.target)
+    valid = moved(tested(vectors, parts.keys)[:, 0], step.target).long()
     if parts.groups:
         cached = _count_in_documents(*xp.broadcast_arrays(valid, vectors.side(parts.groups[0])))
     else:
-        cached = valid.cumsum(-1) - valid
-    return cached[:, step.q[:, 0]], cached
+        cached = valid.cumsum(-1).sub_(valid)
+    return step.of_new(cached), cached
 
 
 def _count_in_documents(valid: Array, labels: Array) -> Array:
@@ -109,7 +123,7 @@ def given_positions(step: Step, position_ids: Any, batch: int) -> tuple[Array, A
             f"position_ids must cover the whole sequence, cache included: expected shape "
             f"({batch}, {step.grid.kv_len}), got {tuple(given.shape)}"
         )
-    return given[:, step.q[:, 0]], given
+    return step.of_new(given), given
 
 
 def key_positions(step: Step, visible: Array, positions: Array, cached: Array) -> Array:

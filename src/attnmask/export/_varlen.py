@@ -3,7 +3,7 @@
 In a segment the last query meets the last key, and a window counts keys besides the query's own.
 """
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -78,11 +78,14 @@ def _flattened(q: np.ndarray, k: np.ndarray) -> list[Array]:
     return [q[used], k[used]]
 
 
+def _filled(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`x` at its full shape. Not a view: NumPy is slow over an axis whose stride is 0."""
+    return x if x.shape == shape else np.broadcast_to(x, shape).copy()
+
+
 def _flags(vectors: Vectors, instructions: Any, rows: int, length: int) -> np.ndarray:
     flags = tested(vectors, instructions)
-    return np.broadcast_to(
-        flags.reshape(len(flags), flags.shape[1] * flags.shape[2]), (rows, length)
-    )
+    return _filled(flags.reshape(len(flags), flags.shape[1] * flags.shape[2]), (rows, length))
 
 
 def _keys_alone(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -100,54 +103,82 @@ def _keys_alone(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, np.n
 
 def _self_attention(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Cut where the document changes. A query that sees no key gets a segment of its own."""
-    vectors, q_len, kv_len = Vectors(grid, HOST), grid.q_len, grid.kv_len
-    offset = np.broadcast_to(vectors.positions("q")[:, :1], (rows, min(q_len, 1))).sum(1)[:, None]
-    if grid.formula.placement == "positions" or offset.max() + q_len > kv_len:
-        _refuse("queries that are not a run of the keys")
-    slot = np.arange(kv_len)
-    asks = (slot >= offset) & (slot < offset + q_len)
-    seen = _flags(vectors, parts.keys, rows, kv_len)
-    if parts.high == 0:  # what a preallocated cache holds after the queries
-        seen = seen & (slot < offset + q_len)
-    labels = [np.broadcast_to(vectors.side(side), seen.shape) for side in parts.groups]
-    starts = np.zeros(seen.shape, dtype=bool)
-    starts[:, :1] = True
-    for vector in (seen, *labels):
-        starts[:, 1:] |= vector[:, 1:] != vector[:, :-1]
-    first, last = _reach(starts, seen, labels)
-    if parts.low is not None or parts.high is not None:
-        if ((last >= offset + q_len) & asks).any():
-            _refuse("a window over keys that lie after the last query")
-        first = np.maximum(first, slot + (-kv_len if parts.low is None else parts.low))
-        last = np.minimum(last, slot + (kv_len if parts.high is None else parts.high))
-    sees = (first <= last)[asks] & _flags(vectors, parts.queries, rows, q_len).ravel()
-    if (sees != seen[asks]).any():
+    q_len, kv_len = grid.q_len, grid.kv_len
+    if grid.formula.placement == "positions":
+        _refuse("queries at listed positions")
+    vectors, start = Vectors(grid, HOST), first_query(grid)
+    offsets = np.zeros(rows, int) + (vectors.leaf(0) if start is None else start)
+    if offsets.max() + q_len > kv_len:
+        _refuse("queries that lie after the last key")
+    runs = _runs(vectors, parts, offsets)
+    top, bottom = offsets[runs.row], offsets[runs.row] + q_len
+    begin, end = np.maximum(runs.start, top), np.minimum(runs.stop, bottom)  # each run's queries
+    first, last = _reach(runs)
+    if (parts.low is not None or parts.high is not None) and (last >= bottom)[begin < end].any():
+        _refuse("a window over keys that lie after the last query")
+    # The queries of a run whose window reaches the document's visible keys.
+    near = begin if parts.high is None else np.maximum(begin, first - parts.high)
+    far = end if parts.low is None else np.minimum(end, last + 1 - parts.low)
+    if ((runs.asks & (first <= last) & (near < far)) != runs.seen)[begin < end].any():
         _refuse(
             "a padding token that sees other tokens",
             "give the padding a negative document id, as in same_document(valid - 1)",
         )
-    alone = asks & ~seen
-    starts |= alone
-    starts[:, 1:] |= alone[:, :-1]
-    row, k = np.nonzero(starts)
-    q = (k - offset[row, 0]).clip(0, q_len)
+    row, k, alone = runs.row, runs.start, ~runs.seen & (begin < end)
+    if alone.any():
+        base, counts = row * kv_len, (end - begin)[alone]
+        tokens = np.arange(counts.sum()) + ((base + end)[alone] - counts.cumsum()).repeat(counts)
+        cuts = np.zeros(rows * kv_len + 1, dtype=bool)
+        cuts[base + k] = cuts[tokens] = cuts[tokens + 1] = True
+        row, k = np.divmod(np.flatnonzero(cuts[:-1]), kv_len)
+    q = np.minimum(np.maximum(k - offsets[row], 0), q_len)
     return np.append(row * q_len + q, rows * q_len), np.append(row * kv_len + k, rows * kv_len)
 
 
-def _reach(starts: np.ndarray, seen: np.ndarray, labels: list[np.ndarray]) -> list[np.ndarray]:
-    """For each token, the first and last visible key of its document, which must be one run."""
-    row, slot = np.nonzero(starts)
-    lengths = np.diff(row * starts.shape[1] + slot, append=starts.size)
-    document = row
-    for label in labels:
-        rank = np.unique(label[starts], return_inverse=True)[1]
-        document = np.unique(document * len(row) + rank, return_inverse=True)[1]
-    shown = seen[starts]
-    if np.bincount(document[shown]).max(initial=0) > 1:
+class _Runs(NamedTuple):
+    """Stretches of a row's tokens that the mask treats alike."""
+
+    row: np.ndarray
+    start: np.ndarray
+    stop: np.ndarray
+    seen: np.ndarray  # as keys
+    asks: np.ndarray  # as queries
+    labels: list[np.ndarray]  # of documents and chunks
+
+
+def _runs(vectors: Vectors, parts: Factors, offsets: np.ndarray) -> _Runs:
+    rows, q_len, kv_len = len(offsets), vectors.grid.q_len, vectors.grid.kv_len
+    seen = _flags(vectors, parts.keys, rows, kv_len)
+    asks = _flags(vectors, parts.queries, rows, q_len)
+    if q_len != kv_len:
+        slot = np.arange(kv_len) - offsets[:, None]
+        if parts.high == 0:  # what a preallocated cache holds after the queries
+            seen = seen & (slot < q_len)
+        given, asks = asks, seen.copy()
+        asks[(slot >= 0) & (slot < q_len)] = given.ravel()
+    columns = [seen, asks, *[_filled(vectors.side(side), seen.shape) for side in parts.groups]]
+    starts = np.zeros(seen.shape, dtype=bool)
+    starts[:, :1] = True
+    for x in columns:
+        starts[:, 1:] |= x[:, 1:] != x[:, :-1]
+    flat = np.flatnonzero(starts)
+    row, start = np.divmod(flat, kv_len)
+    seen, asks, *labels = [x[row, start] for x in columns]
+    return _Runs(row, start, np.append(flat, starts.size)[1:] - row * kv_len, seen, asks, labels)
+
+
+def _reach(runs: _Runs) -> tuple[np.ndarray, np.ndarray]:
+    """For each run, the first and last visible key of its document, which must be one run."""
+    keys = np.stack([*runs.labels, runs.row])
+    order = np.lexsort(keys)
+    keys, document = keys[:, order], np.zeros_like(order)
+    document[order[1:]] = (keys[:, 1:] != keys[:, :-1]).any(0).cumsum()
+    shown = document[runs.seen]
+    if np.bincount(shown).max(initial=0) > 1:
         _refuse("a document in several pieces, as with holes in the padding or dilation")
-    first, last = np.zeros(len(row), int), np.full(len(row), -1)
-    first[document[shown]], last[document[shown]] = slot[shown], (slot + lengths - 1)[shown]
-    return [np.repeat(x[document], lengths).reshape(starts.shape) for x in (first, last)]
+    first, last = np.zeros_like(order), np.full_like(order, -1)
+    first[shown], last[shown] = runs.start[runs.seen], runs.stop[runs.seen] - 1
+    return first[document], last[document]
 
 
 def _from_bounds(grid: Grid, parts: Factors, rows: int, target: Target) -> list[Array]:

@@ -24,14 +24,14 @@ def block_mask(grid: Grid, device: Any, size: tuple[int, int] = (128, 128)) -> B
         cells(Vectors(grid, target), slice(1), slice(1))
     on_host = sample.is_cpu and is_plain_tensor(sample) and all(map(is_host, grid.values))
     vectors = Vectors(grid, HOST if on_host and grid.static else target)
-    states = Tiles(vectors, *size).all()[:, None]
+    states, mask_mod = Tiles(vectors, *size).all()[:, None], _mask_mod(vectors)
     # As in torch's own tables, a tile that overhangs the sequence is never full.
     if grid.q_len % size[0]:
         states[..., -1, :] = states[..., -1, :].clip(max=MIXED)
     if grid.kv_len % size[1]:
         states[..., -1] = states[..., -1].clip(max=MIXED)
     lists = _lists_on_host(states) if isinstance(states, np.ndarray) else _lists(states)
-    arguments: list[Any] = [(grid.q_len, grid.kv_len), *lists, size, _mask_mod(vectors)]
+    arguments: list[Any] = [(grid.q_len, grid.kv_len), *lists, size, mask_mod]
     return BlockMask(*arguments)
 
 
@@ -44,24 +44,38 @@ def _lists(states: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _lists_on_host(states: np.ndarray) -> Iterator[torch.Tensor]:
-    """The same without a sort. Entries past a row's count, which no kernel uses, are 0."""
+    """The same without a sort. Entries past a row's count, which no kernel uses, are any column."""
     for view in (states, np.ascontiguousarray(states.mT)):
         edges = np.arange(0, view.size + 1, view.shape[-1])
-        for state in (MIXED, VISIBLE):
-            found = (view == state).reshape(-1).nonzero()[0]
-            before = found.searchsorted(edges)
-            counts = before[1:] - before[:-1]
-            indices = np.zeros(view.size, np.int32)
-            slots = np.arange(len(found)) + (edges - before)[:-1].repeat(counts)
-            indices[slots] = found - edges[:-1].repeat(counts)
+        mixed, full = (_entries(view == state, edges) for state in (MIXED, VISIBLE))
+        # Filling the tables is the main cost, so where both lists fit one row they share it.
+        gap = int(mixed[0].max(initial=0))
+        gap = gap if gap + full[0].max(initial=0) <= view.shape[-1] else view.size
+        memory = np.zeros(view.size + gap, np.int32)
+        for indices, (counts, slots, columns) in (
+            (memory[: view.size], mixed),
+            (memory[gap:], full),
+        ):
+            indices[slots] = columns
             yield torch.from_numpy(counts.astype(np.int32).reshape(view.shape[:-1]))
             yield torch.from_numpy(indices.reshape(view.shape))
+
+
+def _entries(chosen: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's number of chosen tiles, and each one's slot in the flat table and its column."""
+    found = chosen.reshape(-1).nonzero()[0]
+    before = found.searchsorted(edges)
+    counts = before[1:] - before[:-1]
+    slots = np.arange(len(found)) + (edges - before)[:-1].repeat(counts)
+    return counts, slots, found - edges[:-1].repeat(counts)
 
 
 def _tensor(x: Array, dtype: torch.dtype) -> torch.Tensor:
     """A fresh contiguous tensor: a compiled graph guards on strides, and on which inputs alias."""
     if not isinstance(x, torch.Tensor):  # host data was checked to fit 32 bits
-        return torch.from_numpy(np.array(x, bool if dtype is torch.bool else np.int32, order="C"))
+        return torch.from_numpy(
+            np.require(x, bool if dtype is torch.bool else np.int32, ["C", "W"])
+        )
     return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -102,6 +116,7 @@ def _how(vectors: Vectors, index: int) -> str:
 
 def _mask_mod(vectors: Vectors) -> Callable[..., torch.Tensor]:
     """Every number is in a tensor, so masks of one form share one compiled graph."""
+    grid = vectors.grid
     tables: dict[str, torch.Tensor] = {}
 
     def store(name: str, x: Array, dtype: torch.dtype, least: int = 1) -> str:
@@ -113,6 +128,9 @@ def _mask_mod(vectors: Vectors) -> Callable[..., torch.Tensor]:
         axis, how = vectors.sides[index][0], _how(vectors, index)
         if how == "index":
             return _Read(axis, how, "")
+        twin = ("k", vectors.sides[index][1])  # queries and keys in the same places share a table
+        if axis and not grid.formula.placement and grid.code.relates and twin in vectors.sides:
+            index = vectors.sides.index(twin)
         name, values = f"side{index}", vectors.side(index)
         if how == "vector":
             return _Read(axis, how, store(name, values, torch.int64, _LEAST_TOKENS))
@@ -124,8 +142,8 @@ def _mask_mod(vectors: Vectors) -> Callable[..., torch.Tensor]:
             what = store(f"dense{what}", table if table.ndim == 3 else table[None], torch.bool)
         return (kind, what, side(left), side(right))
 
-    code = tuple([i if isinstance(i, str) else term(*i) for i in vectors.grid.instructions])
-    wide = vectors.grid.code.functions  # a user's function may multiply positions
+    code = tuple([i if isinstance(i, str) else term(*i) for i in grid.instructions])
+    wide = grid.code.functions  # a user's function may multiply positions
 
     def mask_mod(b: Array, h: Array, q: Array, k: Array) -> torch.Tensor:
         def pick(read: Any) -> Array:
