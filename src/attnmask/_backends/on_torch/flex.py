@@ -24,14 +24,14 @@ def block_mask(grid: Grid, device: Any, size: tuple[int, int] = (128, 128)) -> B
         cells(Vectors(grid, target), slice(1), slice(1))
     on_host = sample.is_cpu and is_plain_tensor(sample) and all(map(is_host, grid.values))
     vectors = Vectors(grid, HOST if on_host and grid.static else target)
-    states, mask_mod = Tiles(vectors, *size).all()[:, None], _mask_mod(vectors)
+    states = Tiles(vectors, *size).all()[:, None]
     # As in torch's own tables, a tile that overhangs the sequence is never full.
     if grid.q_len % size[0]:
         states[..., -1, :] = states[..., -1, :].clip(max=MIXED)
     if grid.kv_len % size[1]:
         states[..., -1] = states[..., -1].clip(max=MIXED)
     lists = _lists_on_host(states) if isinstance(states, np.ndarray) else _lists(states)
-    arguments: list[Any] = [(grid.q_len, grid.kv_len), *lists, size, mask_mod]
+    arguments: list[Any] = [(grid.q_len, grid.kv_len), *lists, size, _mask_mod(vectors)]
     return BlockMask(*arguments)
 
 
@@ -52,10 +52,8 @@ def _lists_on_host(states: np.ndarray) -> Iterator[torch.Tensor]:
         gap = int(mixed[0].max(initial=0))
         gap = gap if gap + full[0].max(initial=0) <= view.shape[-1] else view.size
         memory = np.zeros(view.size + gap, np.int32)
-        for indices, (counts, slots, columns) in (
-            (memory[: view.size], mixed),
-            (memory[gap:], full),
-        ):
+        for start, (counts, slots, columns) in ((0, mixed), (gap, full)):
+            indices = memory[start : start + view.size]
             indices[slots] = columns
             yield torch.from_numpy(counts.astype(np.int32).reshape(view.shape[:-1]))
             yield torch.from_numpy(indices.reshape(view.shape))
@@ -71,11 +69,10 @@ def _entries(chosen: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _tensor(x: Array, dtype: torch.dtype) -> torch.Tensor:
-    """A fresh contiguous tensor: a compiled graph guards on strides, and on which inputs alias."""
+    """A new contiguous tensor: a compiled graph guards on strides, and on which inputs alias."""
     if not isinstance(x, torch.Tensor):  # host data was checked to fit 32 bits
-        return torch.from_numpy(
-            np.require(x, bool if dtype is torch.bool else np.int32, ["C", "W"])
-        )
+        wanted = bool if dtype is torch.bool else np.int32
+        return torch.from_numpy(np.require(x, wanted, ["C", "W"]))
     return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
