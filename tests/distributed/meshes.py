@@ -6,11 +6,11 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import attnmask as am
+import oracle
 
 P, LENGTH = jax.P, 160
 IDS = np.arange(LENGTH) // np.array([[50], [7], [160], [90]])

@@ -6,10 +6,10 @@ import cloudpickle
 import dask
 import dask.array as da
 import numpy as np
-import oracle
 import pytest
 
 import attnmask as am
+import oracle
 from attnmask._backends import on_numpy
 
 

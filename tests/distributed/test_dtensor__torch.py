@@ -9,7 +9,6 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import oracle
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 
 import attnmask as am
+import oracle
 
 WORLD, SIZES = 4, (1, 7, 24, 70)
 

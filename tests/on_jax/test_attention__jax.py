@@ -7,10 +7,10 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 
 import attnmask as am
+import oracle
 from attnmask._backends import blocks, on_jax
 from attnmask._backends.on_jax import schedule, sharding
 

@@ -7,10 +7,10 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 
 import attnmask as am
+import oracle
 from attnmask._backends import on_numpy
 from attnmask._backends.on_jax import host, rolled
 

@@ -196,7 +196,8 @@ def _from_bounds(grid: Grid, parts: Factors, rows: int, target: Target) -> list[
         )
     xp, size = target.xp, grid.q_len
     bounds = Vectors(grid, target).leaf(steps[0][0][1])
-    bounds = xp.broadcast_to(xp.clip(bounds, 0, size), (rows, bounds.shape[-1]))
+    bounds = xp.where(bounds < 0, 0, xp.where(bounds > size, size, bounds))  # `clip` may read them
+    bounds = xp.broadcast_to(bounds, (rows, bounds.shape[-1]))
     end = xp.full_like(bounds[:, :1], size)
     base = xp.arange(rows, dtype=bounds.dtype, device=target.device)[:, None] * size
     cuts = [xp.concat([bounds[:, 1:], rest, end], axis=1) + base for rest in (end, bounds[:, -1:])]

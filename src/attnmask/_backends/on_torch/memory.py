@@ -4,6 +4,8 @@ import ctypes
 import mmap
 from collections.abc import Sequence
 
+import numpy as np
+
 from attnmask._arrays import Array
 
 _HUGE = 2 << 20
@@ -25,3 +27,9 @@ def advised(result: Array) -> Array:
         lead = -result.data_ptr() % mmap.PAGESIZE
         _madvise(result.data_ptr() + lead, size - lead, _ADVICE)
     return result
+
+
+def bools_of(x: Array) -> np.ndarray:
+    """A writable view of a contiguous bool tensor. `.numpy()` would forbid resizing it for good."""
+    memory = (ctypes.c_bool * x.numel()).from_address(x.data_ptr())
+    return np.frombuffer(memory, bool).reshape(x.shape) if x.numel() else np.empty(x.shape, bool)

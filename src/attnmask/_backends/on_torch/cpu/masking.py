@@ -15,7 +15,7 @@ from attnmask._backends.on_torch.cpu.select import (
     diagonal_bounds,
     hidden_cells,
 )
-from attnmask._backends.on_torch.memory import advised, empty
+from attnmask._backends.on_torch.memory import advised, bools_of, empty
 from attnmask._backends.walk import (
     aligned_stencil,
     cut,
@@ -47,7 +47,7 @@ def build(grid: Grid) -> Array:
         return cached(_upside_down, q_len, kv_len, *diagonals).flip(0).contiguous()
     shape = (q_len, kv_len) if grid.batch is None else (grid.batch, 1, q_len, kv_len)
     out = advised(torch.empty(shape, dtype=torch.bool, device="cpu"))
-    draw(np.from_dlpack(out), grid, CPU)  # .numpy() would forbid resizing
+    draw(bools_of(out), grid, CPU)
     return out
 
 
