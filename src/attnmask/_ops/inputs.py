@@ -1,5 +1,6 @@
 """Checks of the arrays that operations take."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ def floats(name: str, x: Any) -> tuple[Array, str]:
         return x, "numpy"
     library = library_of(x)
     if library == "torch":
-        if x.is_nested or x.is_sparse or x.is_sparse_csr:
+        if x.is_nested or x.layout is not sys.modules["torch"].strided:
             raise TypeError(f"{name} is a sparse or nested tensor; make it dense and padded first")
-        if x.dtype.is_floating_point:
-            if x.dtype.itemsize == 1:
-                raise TypeError(f"{name} is {x.dtype}, too narrow for scores; cast it to 16 bits")
+        dtype = x.dtype
+        if dtype.is_floating_point:
+            if dtype.itemsize == 1:
+                raise TypeError(f"{name} is {dtype}, too narrow for scores; cast it to 16 bits")
             return x, library
     elif library in ("", "numpy"):
         if hasattr(x, "mask") or not (library or isinstance(x, (list, tuple, int, float))):

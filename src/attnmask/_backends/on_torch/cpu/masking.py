@@ -32,6 +32,12 @@ from attnmask._layout.strokes import COPY, FILL, strokes
 _SMALL = 1 << 15  # cells that one masked_fill covers sooner than a plan does
 
 
+def _minus_inf(dtype: Any) -> Array:
+    """`where` takes a tensor sooner than a number."""
+    with torch.inference_mode(False):
+        return torch.full((), -math.inf, dtype=dtype, device="cpu")
+
+
 def _upside_down(rows: int, columns: int, low: int, high: int) -> Array:
     """A view of one line: strides cannot be negative, so its rows are in reverse order."""
     return lasting_tensor(diagonal_line(rows, columns, low, high)).as_strided(
@@ -54,7 +60,11 @@ def build(grid: Grid) -> Array:
 def apply_small(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     """Small inputs and decode steps, in ordinary operations that autograd follows; else None."""
     q_len, kv_len, diagonals, size = grid.q_len, grid.kv_len, grid.diagonals, scores.numel()
-    if q_len == 1 and diagonals and size > 2048:
+    if (
+        q_len == 1
+        and diagonals
+        and (size > 2048 or (diagonals[0] <= 0 <= diagonals[1] + 1 - kv_len))
+    ):
         low, high = diagonals
         if out is None:
             out = scores.clone()
@@ -69,7 +79,11 @@ def apply_small(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
         hidden = cached(hidden_cells, q_len, kv_len, *diagonals)
     else:
         hidden = torch.from_numpy(aligned_stencil(grid, CPU, scores.ndim))
-    return scores.masked_fill(hidden, fill) if out is None else out.masked_fill_(hidden, fill)
+    if out is None:
+        return torch.where(
+            hidden, cached(_minus_inf, scores.dtype) if fill == -math.inf else fill, scores
+        )
+    return out.masked_fill_(hidden, fill)
 
 
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
