@@ -27,10 +27,10 @@ class Cache:
         self._order.clear()
         self.bytes = 0
 
-    def keep(self, key: Any, value: T, size: int) -> T:
-        """Store `value`, unless it is too large or `key` is None, and return it."""
+    def keep(self, key: Any, value: T, size: int, most: int = BUDGET // 4) -> T:
+        """Store `value`, unless it is over `most` bytes or `key` is None, and return it."""
         size += _OVERHEAD
-        if key is None or size > BUDGET // 4:
+        if key is None or size > most:
             return value
         with self._lock:
             if key not in self._values:

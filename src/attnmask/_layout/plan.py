@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnmask._layout.cache import CACHE
+from attnmask._layout.cache import BUDGET, CACHE
 from attnmask._layout.grid import Grid
 from attnmask._layout.tiles import HIDDEN, MIXED, VISIBLE, Tiles
 from attnmask._layout.vectors import Vectors
@@ -140,7 +140,7 @@ def plans(grid: Grid, height: int, weight: int, *, by_row: bool = True) -> tuple
         for row, bands in enumerate(lists)
     )
     spans = sum(2 + len(b.live) + len(b.dead) + 2 * len(b.mixed) for bands in lists for b in bands)
-    return CACHE.keep(key, result, 128 * spans + grid.key_bytes)
+    return CACHE.keep(key, result, 128 * spans + grid.key_bytes, BUDGET * 3 // 4)
 
 
 def banded_plans(grid: Grid, weight: int, lowest: int, tallest: int) -> tuple[Plan, ...]:

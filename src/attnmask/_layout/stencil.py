@@ -75,6 +75,7 @@ class Stencils:
     def __init__(self, grid: Grid, target: Target) -> None:
         self._grid, self._target = grid, target
         self._vectors: Vectors | None = None
+        self.repeat = grid.diagonals is not None  # whether most bands have the same stencils
 
     def key(self, plan: Plan, rows: slice, columns: slice) -> Any:
         """Equal for stencils that are equal, in any call; None where that cannot be known."""

@@ -104,7 +104,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
         return _select(out, scores, grid, fill)
     lead = scores.shape[:-2]
     count = math.prod(lead)
-    blocks = cut(plans(grid, 256 if count < 4 else 128, count), lead, None)
+    blocks = cut(plans(grid, 256 if count // (grid.batch or 1) < 4 else 128, count), lead, None)
     paint(out, scores, blocks, fill, Brush(Stencils(grid, CPU), fill).blank)
     return out
 

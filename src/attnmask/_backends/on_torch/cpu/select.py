@@ -4,6 +4,7 @@ Mixed ranges are selected with an integer clamp whose bounds meet at the fill's 
 and are wide open elsewhere. That is exact to the bit and, unlike `where`, vectorised.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,9 @@ class Brush:
 
     def blank(self, part: Array, block: Block, columns: slice) -> None:
         where, ndim = (block.plan, block.band.rows, columns), part.ndim
-        if part.numel() < 8192:
+        # Bounds are worth making for a large part, if other matrices or other bands will use them.
+        shared = self.stencils.repeat or math.prod(part.shape[:-2]) >= 4
+        if part.numel() < 8192 or not shared:
             hidden = fit(self.stencils.hidden(*where), block, ndim)
             part.masked_fill_(torch.from_numpy(hidden), self.fill)
             return
