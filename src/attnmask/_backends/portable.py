@@ -22,7 +22,8 @@ def build(grid: Grid, target: Target) -> Array:
     return result & aligned(xp, cells(Vectors(grid, target)), len(shape))
 
 
-def _visible(scores: Array, grid: Grid) -> tuple[Any, Array]:
+def visible_in(scores: Array, grid: Grid) -> tuple[Any, Array]:
+    """The namespace of `scores`, and the mask's cells beside them, aligned to their axes."""
     target = target_of(scores)
     return target.xp, aligned(target.xp, cells(Vectors(grid, target)), scores.ndim)
 
@@ -36,12 +37,12 @@ def deliver(result: Array, out: Array) -> Array:
 
 
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
-    xp, visible = _visible(scores, grid)
+    xp, visible = visible_in(scores, grid)
     return deliver(blocks.keep(xp, visible, scores, fill), out)
 
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
-    xp, visible = _visible(scores, grid)
+    xp, visible = visible_in(scores, grid)
     return deliver(blocks.softmax(xp, scores, visible), out)
 
 

@@ -123,11 +123,11 @@ def draw(out: np.ndarray, grid: Grid, target: Target) -> None:
     if grid.diagonals is not None:
         out[...] = from_line(diagonal_line(*size, *grid.diagonals), *size)
         return
-    stencils = Stencils(grid, target)
     stack: Any = out.reshape(-1, *size)
     if out.size <= 1 << 20 or unplanned(grid, out.size):
         np.logical_not(whole_stencil(grid, target), out=stack)
         return
+    stencils = Stencils(grid, target)
     for plan in plans(grid, 256, len(stack)):
         sheet = stack if plan.row is None else stack[plan.row : plan.row + 1]
         for rows, live, dead, mixed, _ in plan.bands:

@@ -23,9 +23,9 @@ def no_autocast(x: Array) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
-def _fusable(q: Array, scale: float) -> bool:
+def _fusable(q: Array) -> bool:
     fits = max(q.shape[:2]) < 1 << 16  # the batch and the heads are axes of a launch
-    return fits and q.dtype is not torch.float64 and scale > 0 and fused.has_kernels(q.device)
+    return fits and q.dtype is not torch.float64 and fused.has_kernels(q.device)
 
 
 def flag(grid: Grid) -> tuple[slice, bool] | None:
@@ -50,7 +50,7 @@ def _cleaned(q: Array, k: Array, v: Array, visible: Array) -> list[Array]:
 
 
 def _attend(xp: Any, q: Array, k: Array, v: Array, visible: Array, scale: float) -> Any:
-    if not _fusable(q, scale):
+    if not _fusable(q):
         return blocks.attend(xp, q, k, v, visible, scale)
     q, k, v, bias, asking = _cleaned(q, k, v, visible)
     output, lse = fused.forward(q, k, v, bias, False, scale)
@@ -59,7 +59,7 @@ def _attend(xp: Any, q: Array, k: Array, v: Array, visible: Array, scale: float)
 
 def _attend_backward(inputs: list[Array], rows: list[Any], visible: Array, scale: float) -> Any:
     q, k, v = inputs
-    if not _fusable(q, scale):
+    if not _fusable(q):
         xp = target_of(q).xp
         return blocks.attend_backward(xp, q, k, v, visible, scale, blocks.row_terms(xp, *rows))
     q, k, v, bias, asking = _cleaned(q, k, v, visible)
@@ -69,7 +69,7 @@ def _attend_backward(inputs: list[Array], rows: list[Any], visible: Array, scale
 
 def forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
     with no_autocast(q):
-        if _fusable(q, scale) and (exact := flag(grid)):
+        if _fusable(q) and (exact := flag(grid)):
             keys, causal = exact
             output, lse = fused.forward(q, k[:, :, keys], v[:, :, keys], None, causal, scale)
         else:
@@ -91,7 +91,7 @@ def backward(
     """The gradients of q, k and v. Either incoming gradient may be None."""
     rows = [output, lse, torch.zeros_like(output) if d_output is None else d_output, d_lse]
     with no_autocast(q):
-        if _fusable(q, scale) and (exact := flag(grid)):
+        if _fusable(q) and (exact := flag(grid)):
             keys, causal = exact
             grads = fused.backward(q, k[:, :, keys], v[:, :, keys], rows, None, causal, scale)
             if grads[1].shape != k.shape:

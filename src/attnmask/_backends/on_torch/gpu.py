@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 
-from attnmask._arrays import Array, compiling, is_plain_tensor, target_of
+from attnmask._arrays import Array, compiling, is_plain_tensor
 from attnmask._backends import kernel_inputs, portable, stacked
 from attnmask._backends.on_torch import autograd, banded, graph
 from attnmask._backends.switch import chosen
-from attnmask._layout.cells import aligned, cells
 from attnmask._layout.grid import Grid
-from attnmask._layout.vectors import Vectors
 
 
 def _on_cuda(x: Array) -> bool:
@@ -27,17 +25,13 @@ def _kernels(scores: Array, grid: Grid) -> Any:
     return kernels
 
 
-def _visible(scores: Array, grid: Grid) -> Array:
-    target = target_of(scores)
-    return aligned(target.xp, cells(Vectors(grid, target)), scores.ndim)
-
-
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     if is_plain_tensor(scores):
         if engine := _kernels(scores, grid):
             return autograd.apply(engine, scores, grid, fill, out)
         if out is scores:
-            return out.masked_fill_(~_visible(scores, grid), fill)
+            _, visible = portable.visible_in(scores, grid)
+            return out.masked_fill_(~visible, fill)
     return portable.apply(scores, grid, fill, out)
 
 
@@ -47,7 +41,7 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
     if engine := _kernels(scores, grid):
         return autograd.softmax(engine, scores, grid, out)
     # torch's softmax makes NaN of a row of -inf, so such a row puts its weight on its first key.
-    visible = _visible(scores, grid)
+    _, visible = portable.visible_in(scores, grid)
     masked = scores.where(visible, -math.inf)
     empty = masked.detach().amax(-1, keepdim=True) == -math.inf
     masked[..., :1].masked_fill_(empty, 0)
