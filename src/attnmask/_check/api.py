@@ -6,7 +6,7 @@ from typing import Any
 from attnmask._arrays import Array, to_host
 from attnmask._check.calling import real_tokens
 from attnmask._check.options import Options
-from attnmask._check.reach import Reach
+from attnmask._check.reach import CausalReach, Reach
 from attnmask._check.report import Report
 from attnmask._check.run import run
 from attnmask._check.subject import Subject
@@ -53,7 +53,7 @@ def check_causal(model: Model, x: Array, **options: Any) -> Report:
     """
     subject = Subject(model, x, Options.of(model, x, options))
     judged = real_tokens(subject.input_name, subject.kwargs, subject.x.shape[:2])
-    return run(subject, Reach.causal(judged))
+    return run(subject, CausalReach(judged))
 
 
 def check_mask(

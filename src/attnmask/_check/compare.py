@@ -25,10 +25,10 @@ def widened(x: Array) -> Array:
 
 
 def exactly(x: Array) -> contextlib.AbstractContextManager[Any]:
-    """For arithmetic on outputs: it may overflow, and JAX must not round float64 to float32."""
+    """For arithmetic on outputs, in which JAX must not round float64 to float32."""
     if library_of(x) == "jax" and x.dtype == np.float64:
         return sys.modules["jax"].enable_x64(True)  # type: ignore[no-any-return]
-    return np.errstate(all="ignore")
+    return contextlib.nullcontext()
 
 
 def nearby(x: Array) -> Array:
@@ -55,10 +55,10 @@ def epsilon(x: Array) -> float:
 
 def differ(a: Array, b: Array) -> Flags:
     """Which tokens differ at all. Every probe pays for this, and clean ones for nothing else."""
-    if library_of(a) == "torch" and a.is_cpu and a.dtype == b.dtype:  # bfloat16, as its bits
-        a, b = (out.view(sys.modules["torch"].int16).numpy() for out in (a, b))
     if isinstance(a, np.ndarray):
-        return np.asarray((a != b).any(-1))
+        return np.asarray(np.logical_or.reduce(a != b, -1))
+    if library_of(a) == "torch" and a.is_cpu and a.dtype == b.dtype:  # bfloat16, as its bits
+        return differ(*(out.view(sys.modules["torch"].int16).numpy() for out in (a, b)))
     with exactly(a):
         return to_host(target_of(a).xp.any(a != b, axis=-1))
 

@@ -32,11 +32,8 @@ class Sample:
         """From another output to this sample's. The last is kept: a leak is read many times."""
         known = self._known.get(mode)
         if not known or known[0] is not before or known[1] is not after:
-            known = self._known[mode] = (
-                before,
-                after,
-                distance(before, after, differ(before, after)),
-            )
+            size = distance(before, after, differ(before, after))
+            known = self._known[mode] = before, after, size
         return known[2]
 
 
@@ -74,30 +71,13 @@ class Meter:
         before = self.output(base)
         after = self.run(other) if fresh else self.output(other)
         if fresh:
-            if self._is_still(before, after, watched, self.floor(other)):
+            if _is_still(before, after, watched, self.floor(other)):
                 return Change(np.zeros(watched.shape), 1.0)
             if other is not base:
                 after = other.outputs[self.mode] = copied(after)
         size = other.distance(self.mode, before, after)
-        self.subject.responded |= size != 0
         quiet = ~watched | (size <= self.floor(other))
         return Change(np.where(quiet, 0, size), max(np.nan_to_num(size).max(), other.gain))
-
-    def _is_still(self, before: Array, after: Array, watched: Flags, floor: float) -> bool:
-        """The quick answer for a clean probe, which reads little but the `watched` tokens."""
-        times, moved = np.flatnonzero(watched.any(0)), np.zeros_like(watched)
-        has_responded = self.subject.responded.any()
-        span = (
-            slice(int(times[0]), int(times[-1]) + 1)
-            if has_responded and len(times)
-            else slice(None)
-        )
-        with exactly(before):
-            moved[:, span] = differ(before[:, span, :], after[:, span, :])
-        self.subject.responded |= moved
-        moved &= watched
-        # Fewer tokens give a smaller scale, so this errs towards a closer look.
-        return not moved.any() or bool(floor and (distance(before, after, moved) <= floor).all())
 
     def floor(self, sample: Sample) -> float:
         """Large values raise rounding errors, but a tolerance leaves room for the first 100x."""
@@ -118,6 +98,19 @@ class Meter:
                     yield
             else:
                 yield
+
+
+def _is_still(before: Array, after: Array, watched: Flags, floor: float) -> bool:
+    """The quick answer for a clean probe, which reads little but the `watched` tokens."""
+    (times,) = np.logical_or.reduce(watched).nonzero()
+    span = slice(int(times[0]), int(times[-1]) + 1)
+    with exactly(before):
+        before, after = before[:, span, :], after[:, span, :]
+    moved = differ(before, after) & watched[:, span]
+    if not np.count_nonzero(moved):
+        return True
+    # Fewer tokens give a smaller scale, so this errs towards a closer look.
+    return bool(floor and (distance(before, after, moved) <= floor).all())
 
 
 @contextlib.contextmanager

@@ -64,11 +64,3 @@ class Options:
                 f"{' and a batch axis' * self.batched}, but has shape {tuple(x.shape)}. For one "
                 "sequence pass x[None], or batched=False with time_axis=0."
             )
-
-    def select(self, result: Any) -> Any:
-        """The part of the model's result that `output` names."""
-        if callable(self.output):
-            return self.output(result)
-        if isinstance(self.output, str) and not isinstance(result, Mapping):
-            return getattr(result, self.output)
-        return result[self.output]

@@ -27,6 +27,12 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Array]]:
         yield from leaves(item, (*path, name))
 
 
+def part(value: Any, name: Any) -> Any:
+    """One step of a path: an item or an attribute."""
+    is_attribute = isinstance(name, str) and not isinstance(value, Mapping)
+    return getattr(value, name) if is_attribute else value[name]
+
+
 def leading_axes(ndim: int, time_axis: int, batched: bool) -> tuple[int, ...]:
     """(batch axis, time axis), or the time axis alone. The batch is the first axis left over."""
     time_axis %= ndim

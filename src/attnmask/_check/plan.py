@@ -79,10 +79,10 @@ def _sweep(reach: Reach, room: int, rng: np.random.Generator) -> Iterator[Probe]
     seen = set()
     for index in _coarse_to_fine(len(edges) - 1):
         for stop in (edges[index + 1], edges[index] + 1):  # everyone may reach into a whole span
-            keys = np.zeros_like(reach.judged)
+            keys = np.zeros(reach.judged.shape, bool)
             keys[:, edges[index] : stop] = True
             watched = reach.blind_to(keys)
-            if watched.any():
+            if np.count_nonzero(watched):
                 if (name := np.packbits(watched).tobytes()) not in seen:
                     seen.add(name)
                     yield Probe(reach.hidden_from(watched), watched, large=True)
@@ -111,9 +111,9 @@ def _coarse_to_fine(count: int) -> list[int]:
 
 def covered(probes: Sequence[Probe], row: int, queries: Ints, length: int) -> Flags:
     """The pairs of one row that some probe put to the test: (queries, time)."""
-    watched = np.array([probe.watched[row, queries] for probe in probes], np.float32)
-    changed = np.array([probe.changed[row] for probe in probes], np.float32)
-    return np.asarray(watched.reshape(-1, len(queries)).T @ changed.reshape(-1, length) > 0)
+    watched = np.array([probe.watched[row] for probe in probes], bool).reshape(-1, length)
+    changed = np.array([probe.changed[row] for probe in probes], np.float32).reshape(-1, length)
+    return np.asarray(watched[:, queries].T.astype(np.float32) @ changed > 0)
 
 
 def coverage(reach: Reach, probes: Sequence[Probe]) -> float:

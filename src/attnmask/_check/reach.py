@@ -26,13 +26,6 @@ class Reach:
     closed: bool  # whether more layers would reach no further
 
     @classmethod
-    def causal(cls, judged: Flags) -> Self:
-        tokens, length = np.arange(judged.size), judged.shape[1]
-        return cls(
-            tokens, tokens - tokens % length, tokens + 1, judged, np.zeros_like(judged), closed=True
-        )
-
-    @classmethod
     def of(cls, visible: Flags, padding: Flags, batch: int, layers: int | None) -> Self:
         """From `visible`, (1 or batch, time, time), and the keys that are hidden for good."""
         length = visible.shape[-1]
@@ -64,6 +57,21 @@ class Reach:
         shift = (np.searchsorted(owners, self.owner[chosen]) - row) * length
         cells = _paint(self.start[chosen] + shift, self.stop[chosen] + shift, len(owners) * length)
         return cells.reshape(-1, length)
+
+
+class CausalReach(Reach):
+    """Every earlier key of the query's own row, which makes planning several times quicker."""
+
+    def __init__(self, judged: Flags) -> None:
+        tokens = np.arange(judged.size)
+        first = tokens - tokens % judged.shape[1]
+        super().__init__(tokens, first, tokens + 1, judged, np.zeros_like(judged), closed=True)
+
+    def blind_to(self, keys: Flags) -> Flags:
+        return self.judged & ~np.logical_or.accumulate(keys, 1)
+
+    def hidden_from(self, queries: Flags) -> Flags:
+        return ~np.logical_or.accumulate(queries[:, ::-1], 1)[:, ::-1]
 
 
 def _paint(start: Ints, stop: Ints, size: int) -> Flags:

@@ -10,37 +10,43 @@ from attnmask._check.causes import likely_cause
 from attnmask._check.compare import is_float
 from attnmask._check.judge import FLOAT64_NOISE, Judge
 from attnmask._check.locate import first_leaking_module
+from attnmask._check.meter import Meter
 from attnmask._check.plan import coverage, mapping, plan
 from attnmask._check.reach import Reach
 from attnmask._check.report import Report, Verdict
 from attnmask._check.search import Search
 from attnmask._check.subject import Subject
 from attnmask._check.survey import Column, could_be_chance, pinned, survey
-from attnmask._check.trial import Inconclusive
+from attnmask._check.trial import Inconclusive, Trial
 from attnmask._check.values import Source
 
 
 def run(subject: Subject, reach: Reach) -> Report:
     options = subject.options
     rng = np.random.default_rng(options.seed)
-    source = _source(subject, rng)
-    search = Search(Judge(subject, source), reach)
-    probes = plan(reach, options.budget, rng)
-    if probes and options.exhaustive:
-        probes += mapping(reach)
-    try:
-        if not (sighting := search.run(probes)):
-            return _report("ok", search, search.columns)
-        trial, meter = pinned(*sighting, source)
-        columns = survey(trial, meter, source, reach, options.exhaustive)
-        if could_be_chance(columns):
-            search.judge.insist(trial, meter)
-        cause = likely_cause(columns, reach, trial.style.gain)
-        return _report("leak", search, columns, cause, first_leaking_module(trial, meter, reach))
-    except Inconclusive as reason:
-        return _report("inconclusive", search, [], str(reason))
-    finally:
-        subject.state.restore()
+    with subject.checking():
+        search = Search(Judge(subject, _source(subject, rng)), reach)
+        probes = plan(reach, options.budget, rng)
+        if probes and options.exhaustive:
+            probes += mapping(reach)
+        try:
+            sighting = search.run(probes)
+            return (
+                _explain(search, *sighting) if sighting else _report("ok", search, search.columns)
+            )
+        except Inconclusive as reason:
+            return _report("inconclusive", search, [], str(reason))
+
+
+def _explain(search: Search, trial: Trial, meter: Meter) -> Report:
+    """The report of a leak that `meter` shows in `trial`."""
+    source, reach = search.source, search.reach
+    trial, meter = pinned(trial, meter, source)
+    columns = survey(trial, meter, source, reach, meter.subject.options.exhaustive)
+    if could_be_chance(columns):
+        search.judge.insist(trial, meter)
+    cause = likely_cause(columns, reach, trial.style.gain)
+    return _report("leak", search, columns, cause, first_leaking_module(trial, meter, reach))
 
 
 def _source(subject: Subject, rng: np.random.Generator) -> Source:

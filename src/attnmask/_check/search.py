@@ -24,6 +24,7 @@ class Search:
         self.clean: list[Probe] = []  # the probes that worked and showed nothing
         self.columns: list[Column] = []
         self.doubt: str | None = None
+        self.responded = False  # whether any probe has moved any output
 
     def run(self, probes: list[Probe]) -> Sighting | None:
         """The first leak, or None for a clean model. Raises `Inconclusive` for neither."""
@@ -49,6 +50,8 @@ class Search:
         main = self.given
         if (main.values == main.values[:, :1]).all():  # a placeholder: zeros silence many leaks
             main = self._scene(main)
+        if (kept := self.source.kept).any():
+            probes = [replace(probe, changed=probe.changed & ~kept) for probe in probes]
         scene, base = 0, main
         for probe in tracked(probes, "Probing"):
             if probe.scene != scene:
@@ -75,14 +78,17 @@ class Search:
         while True:
             style, meter = self.source.style(probe.large), self.judge.meter
             trial = Trial.drawn(self.source, base, probe.changed, probe.watched, style)
+            quick = self.responded and not probe.mapped  # if only the watched outputs matter
             try:
-                size = meter.change(base, trial.other, probe.watched, fresh=not probe.mapped).size
+                size = meter.change(base, trial.other, probe.watched, fresh=quick).size
             except Exception:
                 if self.source.retire(style):
                     continue
                 raise
-            if not size.any():
-                self.clean.append(replace(probe, changed=probe.changed & ~self.source.kept))
+            if not self.responded:
+                self.responded = bool(meter.change(base, trial.other, self.reach.judged).size.any())
+            if not np.count_nonzero(size):
+                self.clean.append(probe)
                 if probe.mapped and trial.changed.any():
                     self.columns.append(Column.of(trial, meter, self.reach))
                 return None
@@ -97,10 +103,9 @@ class Search:
 
     def _unresponsive(self) -> str | None:
         """A model that ignores its input passes every probe."""
-        judged = self.reach.judged
-        if (self.judge.subject.responded & judged).any():
+        if self.responded:
             return None
-        style = self.source.style(large=False)
+        style, judged = self.source.style(large=False), self.reach.judged
         trial = Trial.drawn(self.source, self.given, np.ones_like(judged), judged, style)
         if not trial.changed.any():
             return "there was no other token to try; pass an x with varied tokens."

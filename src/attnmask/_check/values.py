@@ -1,5 +1,6 @@
 """Draws the replacement tokens of a probe."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +14,15 @@ Values = NDArray[Any]  # (batch, time, ...), on the host
 
 # The largest gain defeats an additive fill of -1e4 and leaves one of -1e9 standing.
 GAINS = (2.0**15, 2.0**10, 2.0**5, 1.0)
+SPARE = 2**12  # entries of a random pool beyond those that one draw takes
 
 
 @dataclass(frozen=True, eq=False)
 class Style:
-    """One way to draw. `draw` gets the tokens to replace, and which of them begin a run."""
+    """One way to draw. `draw(values, changed)` overwrites the `changed` tokens."""
 
     gain: float
-    draw: Callable[[Values, Flags], Values]
+    draw: Callable[[Values, Flags], None]
 
 
 class Source:
@@ -38,7 +40,7 @@ class Source:
         self.styles = self._ids(int(limit), keep) if self.are_ids else self._floats(limit)
 
     def style(self, large: bool) -> Style:
-        return next(style for style in self.styles if large or style.gain == 1)
+        return self.styles[0] if large else next(style for style in self.styles if style.gain == 1)
 
     def retire(self, style: Style) -> bool:
         """Stop using `style` and all bolder ones. False if there is no safer one."""
@@ -49,9 +51,7 @@ class Source:
     def redraw(self, base: Values, changed: Flags, style: Style) -> Values:
         """A copy of `base` with new values in the `changed` tokens."""
         values = base.copy()
-        begins = changed.copy()
-        begins[:, 1:] &= ~changed[:, :-1]
-        values[changed] = style.draw(base[changed], begins[changed])
+        style.draw(values, changed)
         return np.where(self.fixed, self.x, values) if self._keeps else values
 
     def nudge(self, values: Values, changed: Flags) -> Values:
@@ -74,40 +74,52 @@ class Source:
         stops = (min(vocab_size, int(top) + 1), max(int(own[-1]) + 1, 2))
         pools = [self.rng.choice(stop, min(stop, 2**16), replace=False) for stop in stops]
         pools = [np.setdiff1d(pool, keep) for pool in (*pools, own)]
-        return [Style(1, self._picker(pool)) for pool in pools if len(pool)]
-
-    def _picker(self, pool: Values) -> Callable[[Values, Flags], Values]:
-        def draw(old: Values, begins: Flags) -> Values:
-            # Step away from the old value's place in the sorted pool, so that none stays the same.
-            steps = self.rng.integers(1, max(len(pool), 2), old.shape)
-            return pool[(np.searchsorted(pool, old) + steps) % len(pool)]
-
-        return draw
+        return [self._picker(pool) for pool in pools if len(pool)]
 
     def _floats(self, largest: float) -> list[Style]:
         finite = self.x[np.isfinite(self.x)]
         if not finite.size:
             raise ValueError("x holds no finite value; pass an input like those the model is for")
-        centre = finite.mean(dtype=np.float64)
-        spread = finite.std(dtype=np.float64) or abs(centre) or 1.0
-        # Slicing one pool at random places is many times cheaper than drawing for each probe.
-        noise = self.rng.standard_normal(self.x.size + 2**14, self.x.dtype)
+        centre = float(finite.mean(dtype=np.float64))
+        spread = float(finite.std(dtype=np.float64)) or abs(centre) or 1.0
+        noise = self.rng.standard_normal(self.x.size + SPARE, self.x.dtype)
+        room = largest - abs(centre)
 
         def scaled(gain: float) -> Style:
-            size = self.x.dtype.type(max(spread, 1) * gain if gain > 1 else spread)
+            size = max(spread, 1) * gain if gain > 1 else spread
+            pool = functools.cache(lambda: (noise * size).clip(-room, room) + centre)
 
-            def draw(old: Values, begins: Flags) -> Values:
-                start = self.rng.integers(len(noise) - old.size)
-                new = noise[start : start + old.size].reshape(old.shape) * size
+            def draw(values: Values, changed: Flags) -> None:
+                # One probe alone parts a token from the one before it. Crossing the centre makes
+                # sure that a ReLU passes the change on.
+                begins = changed.copy()
+                begins[:, 1:] &= ~changed[:, :-1]
+                first = begins.nonzero()
+                side = centre - values[first]
+                values[changed] = self._cut(pool(), changed)
                 if gain > 1:
-                    # One probe alone parts a token from the one before it. Crossing the centre
-                    # makes sure that a ReLU passes the change on.
-                    new[begins] = np.copysign(new[begins], centre - old[begins])
-                new += centre
-                return np.asarray(new.clip(-largest, largest, out=new))
+                    values[first] = np.copysign(values[first] - centre, side) + centre
 
             return Style(gain, draw)
 
         styles = [scaled(gain) for gain in GAINS if max(spread, 1) * gain < largest or gain == 1]
-        own = np.unique(finite[:: max(1, finite.size // 2**14)])
-        return [*styles, Style(1, self._picker(own))]
+        return [*styles, self._picker(np.unique(finite[:: max(1, finite.size // 2**14)]))]
+
+    def _picker(self, known: Values) -> Style:
+        """Steps away from the old value's place among the sorted `known`, so that none stays."""
+        steps = functools.cache(
+            lambda: self.rng.integers(1, max(len(known), 2), self.x.size + SPARE)
+        )
+
+        def draw(values: Values, changed: Flags) -> None:
+            places = known.searchsorted(values[changed]) + self._cut(steps(), changed)
+            values[changed] = known.take(places, mode="wrap")
+
+        return Style(1, draw)
+
+    def _cut(self, pool: Values, changed: Flags) -> Values:
+        """Tokens from a random place in `pool`: many times cheaper than drawing for each probe."""
+        count = np.count_nonzero(changed)
+        size = count * (self.x.size // changed.size)
+        start = int(self.rng.random() * (len(pool) - size))
+        return pool[start : start + size].reshape(count, *self.x.shape[2:])
