@@ -15,6 +15,7 @@ SUITES = [
     "on_jax",
     "gpu_cases",
     "exporters",
+    "helpers",
     "checker",
     "sweep",
     "resources",

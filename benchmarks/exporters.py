@@ -15,8 +15,8 @@ from benchmarks.harness import Case
 BATCH, HEADS = 4, 8
 
 
-def case(ours, name, peer, target=None):
-    return Case(ours, {name: peer}, {} if target is None else target, tolerance=None)
+def case(ours, name, peer, target=0.9):
+    return Case(ours, {name: peer}, target, tolerance=None)
 
 
 def document_ids(backend, size, rows=BATCH):
@@ -28,53 +28,84 @@ def documents(ids):
     return am.causal() & am.same_document(ids)
 
 
-def flex(backend, size):
+def masks(backend, kind, rows, q_len, kv_len):
+    """Functions that make a Mask, and by hand its `(batch or 1, q, kv)` cells in torch."""
+    ids, past = document_ids(backend, kv_len, rows), kv_len - q_len
+    valid, width = ids > 0, kv_len // 5
+
+    def ones(rows):
+        return valid.new_ones(rows, q_len, kv_len)
+
+    def left_padding():
+        return valid[:, None] if q_len == 1 else valid[:, None] & ones(1).tril_(past)
+
+    make, cells = {
+        "documents": (
+            lambda: documents(ids),
+            lambda: (ids[:, past:, None] == ids[:, None]).tril_(past),
+        ),
+        "left padding": (lambda: am.causal() & am.key_padding(valid), left_padding),
+        "padding": (lambda: am.key_padding(valid), lambda: valid[:, None]),
+        "window": (
+            lambda: am.sliding_window(width),
+            lambda: ones(1).tril_(past).triu_(past - width + 1),
+        ),
+    }[kind]
+    return (lambda: make().at("end")) if past else make, cells
+
+
+def flex(backend, kind, rows, q_len, kv_len):
     import torch
     from torch.nn.attention.flex_attention import create_block_mask
 
-    ids, compiled = (
-        document_ids(backend, size, 1)[0],
-        torch.compile(create_block_mask, dynamic=False),
-    )
-
-    def mask_mod(b, h, q, k):
-        return (k <= q) & (ids[q] == ids[k])
-
-    peer = partial(compiled, mask_mod, None, None, size, size, ids.device)
-    target = 200 if size == 32768 and backend.name == "torch" else None
+    ids, past = document_ids(backend, kv_len, rows), kv_len - q_len
+    valid, width, row = ids > 0, kv_len // 5, ids[0]
+    mask_mod = {
+        "documents": lambda b, h, q, k: (k <= q) & (row[q] == row[k]),
+        "left padding": lambda b, h, q, k: (k <= q + past) & valid[b, k],
+        "window": lambda b, h, q, k: (k <= q + past) & (k > q + past - width),
+    }[kind]
+    mask = masks(backend, kind, rows, q_len, kv_len)[0]
+    compiled = torch.compile(create_block_mask, dynamic=False)
     return case(
-        lambda: export.to_flex(documents(ids), size), "compiled create_block_mask", peer, target
+        lambda: export.to_flex(mask(), q_len, kv_len, device=ids.device),
+        "compiled create_block_mask",
+        partial(compiled, mask_mod, rows if rows > 1 else None, None, q_len, kv_len, ids.device),
+        200 if q_len == 32768 and backend.name == "torch" else 0.9,
     )
 
 
-def torch_cells(ids):
-    return (ids[:, None, :, None] == ids[:, None, None, :]).tril_()
+def sdpa(backend, kind, rows, q_len, kv_len):
+    mask, cells = masks(backend, kind, rows, q_len, kv_len)
+    q, k = (backend.asarray(np.zeros((rows, HEADS, n, 1))) for n in (q_len, kv_len))
+    return case(lambda: export.to_sdpa(mask(), q, k), "by hand", lambda: cells()[:, None])
 
 
-def sdpa(backend, size):
-    ids = document_ids(backend, size)
-    q = backend.asarray(np.zeros((BATCH, HEADS, size, 1)))
-    return case(
-        lambda: export.to_sdpa(documents(ids), q, q), "== and tril_", lambda: torch_cells(ids)
-    )
+def multihead(backend, kind, rows, q_len, kv_len):
+    mask, cells = masks(backend, kind, rows, q_len, kv_len)
+    module = backend.module.nn.MultiheadAttention(HEADS, HEADS, batch_first=True)
+    q, k = (backend.asarray(np.zeros((rows, n, HEADS))) for n in (q_len, kv_len))
+
+    def peer():
+        hidden = ~cells()
+        if kind == "left padding" and q_len > 1:  # a row that sees no key would be NaN
+            hidden.diagonal(0, 1, 2).fill_(False)
+        return hidden.repeat_interleave(HEADS, dim=0) if min(hidden.shape) > 1 else hidden
+
+    return case(lambda: export.to_multihead_attention(mask(), module, q, k), "by hand", peer)
 
 
-def modules(backend, size, packed):
+def transformer(backend, kind, rows, q_len, kv_len):
     nn = backend.module.nn
     layer = nn.TransformerEncoderLayer(HEADS, HEADS, batch_first=True)
-    x, ids = backend.asarray(np.zeros((BATCH, size, HEADS))), document_ids(backend, size)
-    if packed:
-        return case(
-            lambda: export.to_multihead_attention(documents(ids), layer.self_attn, x, x),
-            "==, tril_ and repeat_interleave",
-            lambda: (~torch_cells(ids)[:, 0]).repeat_interleave(HEADS, dim=0),
-        )
-    peer = partial(nn.Transformer.generate_square_subsequent_mask, size, x.device)
+    x = backend.asarray(np.zeros((rows, q_len, HEADS)))
+    peer = partial(nn.Transformer.generate_square_subsequent_mask, q_len, x.device)
     ours = partial(export.to_transformer, am.causal(), layer, x)
     return case(ours, "generate_square_subsequent_mask", peer)
 
 
-def hugging_face(backend, size, step):
+def hugging_face(backend, kind, rows, q_len, kv_len):
+    """The peer is given the position ids, which ours also has to count."""
     import transformers
     from transformers.masking_utils import create_causal_mask
 
@@ -82,33 +113,40 @@ def hugging_face(backend, size, step):
         vocab_size=8, hidden_size=HEADS * 2, num_attention_heads=HEADS, num_hidden_layers=1
     )
     model = transformers.AutoModel.from_config(config, attn_implementation="eager")
-    ids, cache, valid = document_ids(backend, size), None, None
-    mask = partial(documents, ids)
-    if step:
-        cache, valid, ids = transformers.DynamicCache(), ids > 0, ids[:, -1:]
-        cache.update(*[backend.asarray(np.zeros((BATCH, HEADS, size - 1, 2)))] * 2, 0)
-        mask = lambda: am.causal() & am.key_padding(valid)  # noqa: E731
+    ids, cache, past = document_ids(backend, kv_len, rows), None, kv_len - q_len
+    valid, new = None if kind == "documents" else ids > 0, ids[:, past:]
+    if past:
+        cache = transformers.DynamicCache()
+        cache.update(*[backend.asarray(np.zeros((rows, HEADS, past, 2)))] * 2, 0)
 
     def ours():
-        return export.to_transformers(mask(), model, ids, cache=cache)
+        mask = documents(ids) if valid is None else am.causal() & am.key_padding(valid)
+        return export.to_transformers(mask, model, new, cache=cache)
 
-    x, positions = backend.asarray(np.zeros((*ids.shape, 1))), ours()["position_ids"]
+    x, positions = backend.asarray(np.zeros((rows, q_len, 1))), ours()["position_ids"]
     return case(
         ours, "create_causal_mask", partial(create_causal_mask, config, x, valid, cache, positions)
     )
 
 
-def varlen(backend, size):
-    from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
+def varlen(backend, kind, rows, q_len, kv_len):
+    from transformers import modeling_flash_attention_utils as theirs
 
-    positions = backend.asarray(np.arange(size)[None] % (size // 10))
-    return case(
-        lambda: export.to_varlen(
-            am.causal() & am.same_document(position_ids=positions.cpu()), size, like=positions
-        ),
-        "prepare_fa_kwargs_from_position_ids",
-        lambda: prepare_fa_kwargs_from_position_ids(positions),
-    )
+    positions = backend.asarray(np.tile(np.arange(q_len) % (q_len // 10), (rows, 1)))
+    valid = document_ids(backend, kv_len, rows) > 0
+
+    def ours():
+        if kind == "documents":
+            mask = am.same_document(position_ids=positions.cpu())
+        else:
+            mask = am.key_padding(valid.cpu())
+        return export.to_varlen(am.causal() & mask, q_len, like=positions)
+
+    if kind == "documents":
+        peer = partial(theirs.prepare_fa_kwargs_from_position_ids, positions)
+    else:
+        peer = partial(theirs._get_unpad_data, valid)
+    return case(ours, peer.func.__name__, peer)
 
 
 def flax(backend, size, jit):
@@ -145,19 +183,39 @@ def splash(backend, size):
     )
 
 
+# Batch rows, queries and keys.
+SHAPES = [(4, 16, 16), (3, 333, 333), (512, 37, 37), (4, 1024, 1024), (8, 1, 1531)]
+TORCH = [
+    ("to_flex", flex, "documents", [(1, 4096, 4096), (1, 32768, 32768)]),
+    ("to_flex", flex, "left padding", [(64, 333, 333), (8, 1, 1531)]),
+    ("to_flex", flex, "window", [(1, 9001, 9001)]),
+    ("to_sdpa", sdpa, "documents", [*SHAPES, (4, 2048, 2048)]),
+    ("to_sdpa", sdpa, "left padding", SHAPES),
+    ("to_sdpa", sdpa, "window", [(1, 1531, 1531), (1, 1, 1531)]),
+    ("to_multihead_attention", multihead, "documents", SHAPES[:4]),
+    ("to_multihead_attention", multihead, "left padding", SHAPES),
+    ("to_multihead_attention", multihead, "padding", [(512, 37, 37)]),
+    ("to_multihead_attention", multihead, "window", [(1, 1531, 1531)]),
+    ("to_transformer", transformer, "causal", [(4, 16, 16), (4, 333, 333), (4, 2048, 2048)]),
+]
+TRANSFORMERS = [
+    ("to_transformers", hugging_face, "documents", [*SHAPES[:3], (4, 2048, 2048)]),
+    ("to_transformers", hugging_face, "left padding", [*SHAPES[:3], (4, 1, 2048), (64, 5, 777)]),
+    ("to_varlen", varlen, "documents", [(1, 333, 333), (1, 32768, 32768), (512, 37, 37)]),
+    ("to_varlen", varlen, "left padding", [(8, 1531, 1531), (512, 37, 37)]),
+]
+
+
 def cases(backend):
     def each(name, make, sizes, *options):
         return [(f"{name} {size}", partial(make, backend, size, *options)) for size in sizes]
 
     if backend.library == "torch":
-        yield from each("to_flex documents", flex, [4096, 32768])
-        yield from each("to_sdpa documents", sdpa, [16, 2048])
-        yield from each("to_multihead_attention documents", modules, [16, 1024], True)
-        yield from each("to_transformer causal", modules, [16, 2048], False)
-        if importlib.util.find_spec("transformers"):
-            yield from each("to_transformers documents", hugging_face, [16, 2048], False)
-            yield from each("to_transformers decode step", hugging_face, [2048], True)
-            yield from each("to_varlen documents", varlen, [32768])
+        table = TORCH + (TRANSFORMERS if importlib.util.find_spec("transformers") else [])
+        for name, make, kind, shapes in table:
+            for shape in shapes:
+                size = "x".join(map(str, shape))
+                yield f"{name} {kind} {size}", partial(make, backend, kind, *shape)
     if backend.library == "jax":
         if importlib.util.find_spec("flax"):
             yield from each("to_jax documents", flax, [16, 2048], False)

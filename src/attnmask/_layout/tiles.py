@@ -82,8 +82,8 @@ class Tiles:
             xp, visible = self.xp, cells_at(self.vectors, lambda vector, _: vector, (term,))
 
             def reduced(reduce: Any) -> Array:
-                by_key = _reduce_tiles(xp, reduce, visible, self.sizes["k"])
-                return _reduce_tiles(xp, reduce, by_key.mT, self.sizes["q"]).mT
+                by_query = _reduce_tiles(xp, reduce, visible.mT, self.sizes["q"])  # whole rows
+                return _reduce_tiles(xp, reduce, by_query.mT, self.sizes["k"])
 
             self._dense[term[1]] = self._state(reduced(xp.any), reduced(xp.all))
         return self._dense[term[1]]

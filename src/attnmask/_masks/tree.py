@@ -25,34 +25,56 @@ def tree(parents: Any, start: Any = 0) -> Mask:
     """
     array = read_integers("parents", parents, (1, 2), "(nodes,) or (batch, nodes)")
     first = per_row(start, "start")
-    count = array.shape[-1]
-    if isinstance(array, np.ndarray) and ((array < -1) | (array >= count)).any():
-        raise ValueError(
-            f"parents must be -1 (a root) or a node index below {count}, got values from "
-            f"{array.min()} to {array.max()}; count nodes from 0, not from start"
-        )
-    with entered(target_of(array)):
-        enters, leaves = _walk(unsharded(array))
-    if isinstance(array, np.ndarray) and (enters > LIMIT).any():
-        node = np.nonzero(enters > LIMIT)[-1][0] - 1
-        raise ValueError(
-            f"parents has a cycle: node {node} never reaches a root, whose parent is -1"
-        )
+    if isinstance(array, np.ndarray):
+        walks = np.array([_walk(row) for row in np.atleast_2d(array).tolist()], np.int32)
+        walks = walks.reshape(*array.shape[:-1], 2, array.shape[-1] + 1)
+        enters, leaves = walks[..., 0, :], walks[..., 1, :]
+    else:
+        with entered(target_of(array)):
+            enters, leaves = _walk_unread(unsharded(array))
     return _tree(data_from(array, parents), first, data_from(enters), data_from(leaves))
 
 
 @template("token", "row", "token", "token")
 def _tree(parents: Data, start: Data, enter: Data, leave: Data) -> Mask:
-    q, k = (Q - start).clip(-1) + 1, (K - start).clip(-1) + 1  # 0 stands for all before `start`
+    q, k = ((x - start).then("max", -1) + 1 for x in (Q, K))  # 0 stands for all before `start`
     below = (enter[k] <= enter[q]) & (enter[q] < leave[k])
     return pattern("tree", below & ((K <= Q) | (Q >= start)), parents, start=start)
 
 
-def _walk(parents: Array) -> tuple[Array, Array]:
-    """When a depth-first walk enters and leaves each node; entry 0 is a root above all roots.
+def _walk(parents: list[int]) -> tuple[list[int], list[int]]:
+    """When a depth-first walk enters and leaves each node; entry 0 is a root above all roots."""
+    size = len(parents) + 1
+    if parents and not -1 <= min(parents) <= max(parents) < len(parents):
+        raise ValueError(
+            f"parents must be -1 (a root) or a node index below {len(parents)}, got values from "
+            f"{min(parents)} to {max(parents)}; count nodes from 0, not from start"
+        )
+    children: list[list[int]] = [[] for _ in range(size)]
+    for node in range(size - 1, 0, -1):
+        children[parents[node - 1] + 1].append(node)
+    enters, leaves, stack, time = [-1] * size, [0] * size, [0], 0
+    while stack:
+        node = stack.pop()
+        if node < 0:
+            leaves[~node] = time
+        else:
+            enters[node], time = time, time + 1
+            stack.append(~node)
+            stack += children[node]
+    if time < size:
+        raise ValueError(
+            f"parents has a cycle: node {enters.index(-1) - 1} never reaches a root, whose parent "
+            "is -1"
+        )
+    return enters, leaves
 
-    The walk is a linked list of events, ranked by pointer jumping: O(log n) array operations and no
-    read of a value, so that it runs on a device and under a trace. All rows form one forest.
+
+def _walk_unread(parents: Array) -> tuple[Array, Array]:
+    """The same walk on a device or under a trace, where no value can be read.
+
+    It is a linked list of events, ranked by pointer jumping in O(log n) array operations. All rows
+    form one forest.
     """
     _, xp, device = target_of(parents)
     rows, size = parents.shape[0] if parents.ndim == 2 else 1, parents.shape[-1] + 1

@@ -1,8 +1,17 @@
 """Training targets that agree with a mask."""
 
+import sys
 from typing import Any
 
-from attnmask._arrays import Array, default_dtype, entered, kind_of, library_of, target_of
+from attnmask._arrays import (
+    Array,
+    default_dtype,
+    entered,
+    host_values,
+    kind_of,
+    library_of,
+    target_of,
+)
 from attnmask._formula.leaves import read_array, whole_number, with_axes
 from attnmask._layout.cells import evaluate
 from attnmask._layout.factors import first_query
@@ -34,21 +43,27 @@ def next_token_labels(
     """
     ids = input_ids if library_of(input_ids) else read_array("input_ids", input_ids)
     with_axes("input_ids", ids, (1, 2), "(tokens,) or (batch, tokens)")
-    target = _, xp, device = target_of(ids)
-    if kind_of(xp, ids.dtype) != "integral":
+    values = host_values(ids) if library_of(ids) == "torch" else None
+    if kind_of(target_of(ids).xp, (ids if values is None else values).dtype) != "integral":
         raise TypeError(f"input_ids must hold integers, got {ids.dtype}; pass the token ids")
     ignore_index = whole_number("ignore_index", ignore_index, -(2**31))
     grids = _grids(mask, tuple(ids.shape))
+    if values is not None and grids[-1].on_host:  # the mask's data is NumPy already
+        return sys.modules["torch"].from_numpy(_labels(values, grids, shift, ignore_index))
+    return _labels(ids, grids, shift, ignore_index)
+
+
+def _labels(ids: Array, grids: list[Grid], shift: bool, ignore_index: int) -> Array:
+    target = _, xp, device = target_of(ids)
     with entered(target):
         if ids.dtype != xp.int32 and ids.dtype != xp.int64:  # too narrow or unsigned for -100
             ids = xp.astype(ids, default_dtype(target, "integral"))
-        labels = ids[..., 1:]
+        labels, edge = ids[..., 1:], xp.full_like(ids[..., :1], ignore_index)
+        ignored = xp.full((), ignore_index, dtype=ids.dtype, device=device)
         for grid in grids:
             vectors = Vectors(grid, target)
             kept = _next_sees(vectors, _THIS) & _next_sees(vectors, _NEXT)
-            ignored = xp.full((), ignore_index, dtype=ids.dtype, device=device)
             labels = xp.where(kept if ids.ndim == 2 else kept[0, :], labels, ignored)
-        edge = xp.full_like(ids[..., :1], ignore_index)
         return xp.concat([labels, edge] if shift else [edge, labels], axis=-1)
 
 
@@ -85,4 +100,6 @@ def _next_sees(vectors: Vectors, keys: slice) -> Array:
         return table[xp.arange(table.shape[0], device=device)[:, None], q, k]
 
     visible = evaluate(vectors.grid.instructions, pick, look_up)
-    return xp.ones((1, 1), dtype=xp.bool, device=device) & visible
+    if isinstance(visible, bool):
+        return xp.full((1, 1), visible, dtype=xp.bool, device=device)
+    return visible

@@ -1,5 +1,6 @@
 """Arrays of cells for the frameworks, with a safe answer for rows that see no key."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,9 @@ def moved(x: Array, target: Target) -> Array:
     """`x` on `target`, if it is NumPy. It must be the caller's to give away."""
     if not isinstance(x, np.ndarray):
         return x
-    x = x if x.flags.writeable and x.flags.c_contiguous else x.copy()
+    x = x if x.flags.carray else x.copy()
+    if target.library == "torch" and target.device is not None:
+        return sys.modules["torch"].from_numpy(x).to(target.device)
     return target.xp.asarray(x, device=target.device)
 
 
@@ -71,19 +74,26 @@ def refuse_stranded(grid: Grid, empty: np.ndarray, own: bool) -> None:
         )
 
 
+def empty_in(visible: Array) -> Array:
+    """Which rows of cells see no key."""
+    if isinstance(visible, np.ndarray) and visible.size:  # `any` is slow to start on each row
+        return ~(visible.argmax(-1).astype(bool) | visible[..., 0])
+    return ~visible.any(-1)
+
+
 def answered(grid: Grid, target: Target, own: bool) -> Array:
     """All cells, with an empty row seeing its own key alone, if `own` says that it can have one."""
     visible = built(grid, target)
     own = own and (grid.formula.placement != "positions" or grid.values[0] is not None)
     offset = first_query(grid) if own else None
     among_keys = offset is not None and not (grid.static and offset + grid.q_len > grid.kv_len)
-    if among_keys and is_reflexive(grid):  # then the empty rows need not be found
-        if target.library != "numpy":
-            return visible | own_keys(Vectors(grid, target))
-        rows = np.arange(grid.q_len)
-        visible[:, :, offset:][:, rows, rows] = True
+    if among_keys and target.library == "numpy":
+        diagonal = np.einsum("bii->bi", visible[:, :, offset:][:, :, : grid.q_len])  # a view
+        diagonal |= is_reflexive(grid) or empty_in(visible)
         return visible
-    empty = ~visible.any(-1)
+    if among_keys and is_reflexive(grid):  # then the empty rows need not be found
+        return visible | own_keys(Vectors(grid, target))
+    empty = empty_in(visible)
     known = host_values(empty)
     if known is not None and not known.any():
         return visible

@@ -7,7 +7,7 @@ from attnmask._formula.leaves import LIMIT
 from attnmask._formula.terms import K, Q
 from attnmask._layout.factors import Outline, has_keys, outline
 from attnmask._layout.grid import Grid
-from attnmask._masks.define import pattern
+from attnmask._masks.define import pattern, reused
 from attnmask._masks.mask import Mask, unpack
 from attnmask._masks.patterns import bidirectional
 from attnmask._ops.inputs import check_batch
@@ -146,22 +146,25 @@ def _arguments(
     batch = query.shape[1 - axis] if batched else 1
     grid, target = Grid(*unpack(mask), query.shape[axis], key.shape[axis]), target_of(query)
     if grid.batch is not None:
-        check_batch(grid, "the batch-first input", query.movedim(axis, -2).shape, 3)
+        shape = (batch, grid.q_len, query.shape[-1]) if batched else query.shape
+        check_batch(grid, "the batch-first input", shape, 3)
     form = outline(grid, target)
     if form is None or not has_keys(grid, form):
         itself = query is key or grid.code.relates or bool(grid.formula.placement)
         own = itself and not cross and paired(grid)
-        hidden = moved(~answered(grid, workplace(grid, query, target), own), target)
-        if hidden.shape[0] > 1:
-            return _Arguments(hidden.repeat_interleave(module.num_heads, dim=0), None, False)
-        return _Arguments(hidden[0], None, False)
+        work = workplace(grid, query, target)
+        hidden = ~answered(grid, work, own)
+        if hidden.shape[0] == 1:
+            return _Arguments(moved(hidden[0], target), None, False)
+        repeat = hidden.repeat if work.library == "numpy" else hidden.repeat_interleave
+        return _Arguments(moved(repeat(module.num_heads, 0), target), None, False)
     hidden = padding = None
     if form.banded:
         band = grid if form.keys is None else _band_alone(grid, form)
         hidden = moved(~built(band, workplace(band, query, target))[0], target)
     if form.keys is not None:
-        padding = moved(~form.keys[:, 0], target)
-        padding = padding.expand(batch, -1).contiguous() if batched else padding[0]
+        padding = ~form.keys[:, 0]  # NumPy, or `has_keys` could not have told
+        padding = moved(padding.repeat(batch // len(padding), 0) if batched else padding[0], target)
     # Under the flag, the module would hide the keys that it appends itself.
     appends = module.bias_k is not None or module.add_zero_attn
     return _Arguments(hidden, padding, form.causal and padding is None and not appends)
@@ -169,5 +172,9 @@ def _arguments(
 
 def _band_alone(grid: Grid, form: Outline) -> Grid:
     low, high = -LIMIT if form.low is None else form.low, LIMIT if form.high is None else form.high
-    rule = (Q + low <= K) & (Q + high >= K)
-    return Grid(*unpack(pattern("band", rule).at(0)), grid.q_len, grid.kv_len)
+    return Grid(*unpack(_diagonals(low, high)), grid.q_len, grid.kv_len)
+
+
+@reused
+def _diagonals(low: int, high: int) -> Mask:
+    return pattern("band", (Q + low <= K) & (Q + high >= K)).at(0)

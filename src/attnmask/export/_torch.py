@@ -4,7 +4,6 @@ from typing import Any
 
 from attnmask._arrays import Array, choose_target, namespace_named, target_of
 from attnmask._formula.leaves import whole_number
-from attnmask._layout.cells import aligned
 from attnmask._layout.factors import outline
 from attnmask._layout.grid import Grid
 from attnmask._masks.mask import Mask, home_of, place, unpack
@@ -34,7 +33,8 @@ def to_sdpa(mask: Mask, q: Array, k: Array) -> dict[str, Any]:
         return {"attn_mask": None, "is_causal": form.causal}
     keys_only = form is not None and not form.banded
     visible = form.keys if form and keys_only else built(grid, workplace(grid, q, target))
-    visible = aligned(target.xp, moved(visible, target), 2 if grid.batch is None else q.ndim)
+    lead = 0 if grid.batch is None else (slice(None), *[None] * (q.ndim - 3))
+    visible = moved(visible[lead], target)
     return {"attn_mask": visible, "is_causal": False}
 
 

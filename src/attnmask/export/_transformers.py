@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
-from attnmask._arrays import Array, target_of
+import numpy as np
+
+from attnmask._arrays import Array, Target, memoized, target_of
 from attnmask._layout.factors import Outline, has_keys, outline
 from attnmask._masks.mask import Mask
 from attnmask._ops.inputs import check_batch
-from attnmask.export._cells import built, check_tensor, moved
+from attnmask.export._cells import built, check_tensor, empty_in, moved
 from attnmask.export._models import CHUNKED, Kind, Model, describe
 from attnmask.export._step import (
     Step,
@@ -37,29 +39,36 @@ def to_transformers(
     out. To choose others, as `from_dense` may need, pass `position_ids` for the whole sequence.
     """
     check_tensor("input_ids", input_ids, 2, "(batch, tokens)")
-    facts, (batch, q_len) = describe(model), input_ids.shape[:2]
-    step = next_step(mask, facts, cache, q_len, target_of(input_ids))
+    facts, batch, target = describe(model), input_ids.shape[0], target_of(input_ids)
+    step = next_step(mask, facts, cache, input_ids)
     if step.grid.batch is not None:
         check_batch(step.grid, "input_ids", input_ids.shape, 2)
-    if position_ids is not None:
-        positions, cached = given_positions(step, position_ids, batch)
-    else:
+    counted = position_ids is None
+    if counted:
         positions, cached = counted_positions(step)
-    numbered = positions.expand(batch, -1) + (facts.first_position if position_ids is None else 0)
-    form = outline(step.grid, step.target) if position_ids is None else None
+    else:
+        positions, cached = given_positions(step, position_ids, batch)
+    numbered = _for_each_row(positions, batch, target, facts.first_position if counted else 0)
+    form = outline(step.grid, step.target) if counted else None
     if form is not None and _model_builds(form, step, facts, cache):
-        valid = None if form.keys is None else moved(form.keys[:, 0], step.target)
-        valid = None if valid is None else valid.expand(batch, -1).long()
+        valid = None if form.keys is None else _for_each_row(form.keys[:, 0], batch, target)
         return {"attention_mask": valid, "position_ids": numbered}
     visible, masks = built(step.grid, step.target), {}
     for kind in facts.kinds:
         near = visible
-        if kind.size is not None and (position_ids is not None or step.grid.kv_len > kind.size):
+        if kind.size is not None and (not counted or step.grid.kv_len > kind.size):
             keys = key_positions(step, visible, positions, cached)
             near = visible & _within(kind, facts, positions[:, :, None], keys)
         masks[kind.name] = _bias(step, near, kind, cache, model.dtype).expand(batch, -1, -1, -1)
     bias = masks if len(masks) > 1 else masks[facts.kinds[0].name]
     return {"attention_mask": bias, "position_ids": numbered}
+
+
+def _for_each_row(x: Array, batch: int, target: Target, shift: int = 0) -> Array:
+    """`(batch or 1, tokens)` values plus `shift`, as a new `(batch, tokens)` int64 tensor."""
+    if isinstance(x, np.ndarray):
+        return moved(np.add(x, shift, out=np.empty((batch, x.shape[1]), np.int64)), target)
+    return x.expand(batch, -1).long() + shift
 
 
 def _model_builds(form: Outline, step: Step, facts: Model, cache: Any) -> bool:
@@ -86,7 +95,7 @@ def _within(kind: Kind, facts: Model, q: Array, k: Array) -> Array:
 
 def _bias(step: Step, visible: Array, kind: Kind, cache: Any, dtype: Any) -> Array:
     """The additive mask of some layers, as wide as their cache, with no row left empty."""
-    xp, (q_len, kv_len) = step.target.xp, visible.shape[1:]
+    (_, xp, device), (rows, q_len, kv_len) = step.target, visible.shape
     width, start = (kv_len, 0) if cache is None else cache.get_mask_sizes(q_len, kind.layer)
     if start:
         require(
@@ -95,8 +104,25 @@ def _bias(step: Step, visible: Array, kind: Kind, cache: Any, dtype: Any) -> Arr
             "and other branches too; use DynamicCache() with no config, which keeps them all",
         )
     visible = visible[:, :, start : start + width]
-    bias = xp.full((len(visible), q_len, width), -math.inf, dtype=dtype, device=step.target.device)
-    bias[:, :, : visible.shape[2]].masked_fill_(visible, 0)
-    own = (step.q - start).expand(len(bias), -1, -1)
-    seen = visible.view(xp.uint8).amax(-1, keepdim=True) > 0
-    return bias.scatter_(2, own, bias.gather(2, own).masked_fill_(~seen, 0))[:, None]
+    hidden = ~visible
+    hidden[:, xp.arange(q_len, device=device), step.q[:, 0] - start] &= ~empty_in(visible)
+    if hidden.shape[2] < width:
+        unused = xp.ones((rows, q_len, width - hidden.shape[2]), dtype=xp.bool, device=device)
+        hidden = xp.concat([hidden, unused], axis=2)
+    return _additive(hidden[:, None], dtype)
+
+
+def _additive(hidden: Array, dtype: Any) -> Array:
+    import torch
+
+    if isinstance(hidden, np.ndarray):  # several times as fast as a select
+        return torch.from_numpy(hidden * _bits_of_minus_inf(dtype)).view(dtype)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
+
+
+@memoized
+def _bits_of_minus_inf(dtype: Any) -> Any:
+    import torch
+
+    value = torch.full((1,), -math.inf, dtype=dtype, device="cpu")
+    return value.view(torch.uint8).numpy().view(f"i{dtype.itemsize}")[0]

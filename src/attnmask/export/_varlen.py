@@ -14,6 +14,7 @@ from attnmask._layout.factors import Factors, factors, first_query, tested
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors, is_host
 from attnmask._masks.mask import Mask, home_of, place
+from attnmask.export._cells import moved
 
 _NAMES = {
     "flash": ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"),
@@ -54,12 +55,15 @@ def to_varlen(
     with entered(target):
         if grid.static and all(map(is_host, grid.values)):
             cut = _self_attention if grid.code.relates else _keys_alone
-            cuts = _flattened(*cut(grid, parts, rows))
-            longest = [int(np.diff(x).max(initial=0)) for x in cuts]
+            q, k = cut(grid, parts, rows)
+            longest = [int((x[1:] - x[:-1]).max(initial=0)) for x in (q, k)]
+            cuts = [moved(x.astype(np.int32), target) for x in (q, k)]
         else:
-            cuts, longest = _from_bounds(grid, parts, rows, target), [grid.q_len] * 2
-        xp = target.xp
-        cuts = [xp.asarray(x, dtype=xp.int32, device=target.device) for x in cuts]
+            cuts = [
+                target.xp.astype(x, target.xp.int32)
+                for x in _from_bounds(grid, parts, rows, target)
+            ]
+            longest = [grid.q_len] * 2
     found: dict[str, Any] = dict(zip(_NAMES[names], [*cuts, *longest], strict=True))
     back, ahead = -1 if parts.low is None else -parts.low, -1 if parts.high is None else parts.high
     if names == "torch":
@@ -70,12 +74,6 @@ def to_varlen(
 
 def _refuse(what: str, remedy: str = "use to_flex or to_sdpa") -> NoReturn:
     raise ValueError(f"cumulative lengths cannot express {what}; {remedy}")
-
-
-def _flattened(q: np.ndarray, k: np.ndarray) -> list[Array]:
-    """Rising cuts of the flat queries and keys, without the segments that hold neither."""
-    used = np.concatenate([[True], (q[1:] > q[:-1]) | (k[1:] > k[:-1])])
-    return [q[used], k[used]]
 
 
 def _filled(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -98,7 +96,9 @@ def _keys_alone(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, np.n
     row = np.arange(rows)[:, None]
     q = (row + np.array([0, 1, 1])) * grid.q_len
     k = row * grid.kv_len + np.stack([start, stop, np.full(rows, grid.kv_len)], axis=1)
-    return np.append(0, q), np.append(0, k)
+    q, k = np.append(0, q), np.append(0, k)
+    used = np.append(True, (q[1:] > q[:-1]) | (k[1:] > k[:-1]))
+    return q[used], k[used]
 
 
 def _self_attention(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -108,39 +108,30 @@ def _self_attention(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, 
         _refuse("queries at listed positions")
     vectors, start = Vectors(grid, HOST), first_query(grid)
     offsets = np.zeros(rows, int) + (vectors.leaf(0) if start is None else start)
-    if offsets.max() + q_len > kv_len:
+    if (offsets.max() if start is None else start) + q_len > kv_len:
         _refuse("queries that lie after the last key")
     runs = _runs(vectors, parts, offsets)
-    top, bottom = offsets[runs.row], offsets[runs.row] + q_len
-    begin, end = np.maximum(runs.start, top), np.minimum(runs.stop, bottom)  # each run's queries
-    first, last = _reach(runs)
-    if (parts.low is not None or parts.high is not None) and (last >= bottom)[begin < end].any():
-        _refuse("a window over keys that lie after the last query")
-    # The queries of a run whose window reaches the document's visible keys.
-    near = begin if parts.high is None else np.maximum(begin, first - parts.high)
-    far = end if parts.low is None else np.minimum(end, last + 1 - parts.low)
-    if ((runs.asks & (first <= last) & (near < far)) != runs.seen)[begin < end].any():
-        _refuse(
-            "a padding token that sees other tokens",
-            "give the padding a negative document id, as in same_document(valid - 1)",
-        )
-    row, k, alone = runs.row, runs.start, ~runs.seen & (begin < end)
-    if alone.any():
-        base, counts = row * kv_len, (end - begin)[alone]
-        tokens = np.arange(counts.sum()) + ((base + end)[alone] - counts.cumsum()).repeat(counts)
+    top = runs.row * kv_len + offsets[runs.row]  # the first query of each run's row
+    begin, end = np.maximum(runs.cuts[:-1], top), np.minimum(runs.cuts[1:], top + q_len)
+    _check_runs(runs, parts, begin, end, top + q_len)
+    k, alone = runs.cuts, (~runs.seen & (begin < end)).nonzero()[0]
+    if len(alone):
+        counts = end[alone] - begin[alone]
+        tokens = np.arange(counts.sum()) + (end[alone] - counts.cumsum()).repeat(counts)
         cuts = np.zeros(rows * kv_len + 1, dtype=bool)
-        cuts[base + k] = cuts[tokens] = cuts[tokens + 1] = True
-        row, k = np.divmod(np.flatnonzero(cuts[:-1]), kv_len)
-    q = np.minimum(np.maximum(k - offsets[row], 0), q_len)
-    return np.append(row * q_len + q, rows * q_len), np.append(row * kv_len + k, rows * kv_len)
+        cuts[k] = cuts[tokens] = cuts[tokens + 1] = True
+        k = cuts.nonzero()[0]
+    if q_len == kv_len:
+        return k, k
+    row = np.minimum(k // kv_len, rows - 1)
+    return row * q_len + (k - row * kv_len - offsets[row]).clip(0, q_len), k
 
 
 class _Runs(NamedTuple):
     """Stretches of a row's tokens that the mask treats alike."""
 
+    cuts: np.ndarray  # where each starts among the flat keys, and where the last one stops
     row: np.ndarray
-    start: np.ndarray
-    stop: np.ndarray
     seen: np.ndarray  # as keys
     asks: np.ndarray  # as queries
     labels: list[np.ndarray]  # of documents and chunks
@@ -156,29 +147,51 @@ def _runs(vectors: Vectors, parts: Factors, offsets: np.ndarray) -> _Runs:
             seen = seen & (slot < q_len)
         given, asks = asks, seen.copy()
         asks[(slot >= 0) & (slot < q_len)] = given.ravel()
-    columns = [seen, asks, *[_filled(vectors.side(side), seen.shape) for side in parts.groups]]
-    starts = np.zeros(seen.shape, dtype=bool)
-    starts[:, :1] = True
+    groups = [_filled(vectors.side(side), seen.shape) for side in parts.groups]
+    columns = [x.ravel() for x in (seen, asks, *groups)]
+    starts = np.zeros(seen.size + 1, dtype=bool)
+    starts[:: kv_len or 1] = True
     for x in columns:
-        starts[:, 1:] |= x[:, 1:] != x[:, :-1]
-    flat = np.flatnonzero(starts)
-    row, start = np.divmod(flat, kv_len)
-    seen, asks, *labels = [x[row, start] for x in columns]
-    return _Runs(row, start, np.append(flat, starts.size)[1:] - row * kv_len, seen, asks, labels)
+        starts[1:-1] |= x[1:] != x[:-1]
+    cuts = starts.nonzero()[0]
+    seen, asks, *labels = [x[cuts[:-1]] for x in columns]
+    return _Runs(cuts, cuts[:-1] // (kv_len or 1), seen, asks, labels)
+
+
+def _check_runs(
+    runs: _Runs, parts: Factors, begin: np.ndarray, end: np.ndarray, bottom: np.ndarray
+) -> None:
+    """Refuse unless the queries `begin:end` of each run see just its keys, or see nothing."""
+    first, last = _reach(runs)
+    asked = begin < end
+    if (parts.low is not None or parts.high is not None) and (asked & (last >= bottom)).any():
+        _refuse("a window over keys that lie after the last query")
+    # The queries of a run whose window reaches the document's visible keys.
+    near = begin if parts.high is None else np.maximum(begin, first - parts.high)
+    far = end if parts.low is None else np.minimum(end, last + 1 - parts.low)
+    if (asked & ((runs.asks & (first <= last) & (near < far)) != runs.seen)).any():
+        _refuse(
+            "a padding token that sees other tokens",
+            "give the padding a negative document id, as in same_document(valid - 1)",
+        )
 
 
 def _reach(runs: _Runs) -> tuple[np.ndarray, np.ndarray]:
     """For each run, the first and last visible key of its document, which must be one run."""
-    keys = np.stack([*runs.labels, runs.row])
-    order = np.lexsort(keys)
-    keys, document = keys[:, order], np.zeros_like(order)
-    document[order[1:]] = (keys[:, 1:] != keys[:, :-1]).any(0).cumsum()
+    keys = [*runs.labels, runs.row]
+    same_row = runs.row[1:] == runs.row[:-1]
+    falls = any((same_row & (x[1:] < x[:-1])).any() for x in runs.labels)
+    order = np.lexsort(keys) if falls else slice(None)
+    document, changes = np.empty_like(runs.row), np.zeros_like(runs.seen)
+    for x in keys:
+        changes[1:] |= x[order][1:] != x[order][:-1]
+    document[order] = changes.cumsum()
     shown = document[runs.seen]
     if np.bincount(shown).max(initial=0) > 1:
         _refuse("a document in several pieces, as with holes in the padding or dilation")
-    first, last = np.zeros_like(order), np.full_like(order, -1)
-    first[shown], last[shown] = runs.start[runs.seen], runs.stop[runs.seen] - 1
-    return first[document], last[document]
+    first, stop = np.zeros((2, len(document)), int)
+    first[shown], stop[shown] = runs.cuts[:-1][runs.seen], runs.cuts[1:][runs.seen]
+    return first[document], stop[document] - 1
 
 
 def _from_bounds(grid: Grid, parts: Factors, rows: int, target: Target) -> list[Array]:
