@@ -69,8 +69,8 @@ def inputs(grid: Grid, scores: Array) -> tuple[Source, Inputs]:
     xp, device = target.xp, target.device
     if grid.diagonals is not None:
         low, high = (max(-grid.q_len, min(grid.kv_len, end)) for end in grid.diagonals)
-        unused = (xp.empty(1, dtype=dtype, device=device) for dtype in (xp.int64, xp.int8))
-        return _DIAGONALS, Inputs(next(unused), next(unused), 0, 0, 0, 0, low, high)
+        sides, tiles = (xp.empty(1, dtype=dtype, device=device) for dtype in (xp.int64, xp.int8))
+        return _DIAGONALS, Inputs(sides, tiles, 0, 0, 0, 0, low, high)  # neither array is read
     vectors = Vectors(grid, target)
     tiles = Tiles(vectors, HEIGHT, WIDTH).all()
     batch, down, across = tiles.shape

@@ -11,9 +11,7 @@ from attnmask._backends import kernel_inputs, portable, stacked
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
 from attnmask._backends.on_cupy import kernels
 from attnmask._backends.switch import chosen
-from attnmask._layout.cells import aligned, cells
 from attnmask._layout.grid import Grid
-from attnmask._layout.vectors import Vectors
 
 
 def build(grid: Grid, target: Target) -> Array:
@@ -33,18 +31,17 @@ def _by_kernel(scores: Array, grid: Grid) -> bool:
 
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     """Selects among integers of the same size, as `cupy.where` has no loop for bfloat16."""
-    target, bits = target_of(scores), f"i{scores.itemsize}"
-    xp, filler = target.xp, np.array(fill, scores.dtype).view(bits)[()]
-    with entered(target):
+    bits = f"i{scores.itemsize}"
+    filler = np.array(fill, scores.dtype).view(bits)[()]
+    with entered(target_of(scores)):
         if _by_kernel(scores, grid):
             return kernels.apply(scores, grid, int(filler), out)
-        visible = aligned(xp, cells(Vectors(grid, target)), scores.ndim)
+        xp, visible = portable.visible_in(scores, grid)
         if out is scores:
             xp.copyto(out.view(bits), filler, where=~visible)
             return out
-        return portable.deliver(
-            xp.where(visible, scores.view(bits), filler).view(scores.dtype), out
-        )
+        selected = xp.where(visible, scores.view(bits), filler)
+        return portable.deliver(selected.view(scores.dtype), out)
 
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
