@@ -304,6 +304,20 @@ def test_autocast_inference_mode_and_inputs_that_need_gradients():
     assert x.grad is None
 
 
+def test_a_model_that_turns_gradients_on():
+    seen = []
+
+    def enable(x):
+        seen.append(torch.is_grad_enabled())
+        torch.set_grad_enabled(True)
+        return x
+
+    model = nn.Sequential(Apply(enable), Attention(), Attention("late"))
+    with torch.no_grad():
+        assert am.check_causal(model, torch.randn(2, T, WIDTH)).module == "2"
+        assert not any(seen) and not torch.is_grad_enabled()
+
+
 def test_compiled_models():
     clean, leaky = (torch.compile(stack(Attention(f)), backend="eager") for f in (None, "late"))
     assert am.check_causal(clean, ids()).ok

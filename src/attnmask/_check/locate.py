@@ -59,17 +59,14 @@ def _read(tensor: Any, shape: tuple[int, int], axis: int, watched: Any, row: int
     if not views and tensor.ndim and len(tensor) == shape[0] * shape[1]:
         views = [tensor.unflatten(0, order) for order in (shape, shape[::-1])]
     index = sys.modules["torch"].as_tensor(np.flatnonzero(watched), device=tensor.device)
+    # An axis 0 of that size is the batch, as long as the sequence by chance, if cutting it down
+    # would lose the row that changed.
+    may_be_batch = axis == 1 and shape[0] == shape[1] and not watched[row]
     readings = []
     for view in views:
         axes = [number for number, size in enumerate(view.shape) if size == shape[axis]]
-        if (
-            axis == 1
-            and len(axes) > 1
-            and axes[0] == 0
-            and shape[0] == shape[1]
-            and not watched[row]
-        ):
-            axes = axes[1:]  # the batch, as long as the sequence by chance
+        if may_be_batch and len(axes) > 1 and axes[0] == 0:
+            axes = axes[1:]
         for number in axes:
             view = view.index_select(number, index)
         view = view.movedim(axes[0], 0).reshape(len(index), -1).abs().cpu().double()
@@ -92,7 +89,7 @@ def _trace(meter: Meter, sample: Sample, read: Any) -> dict[tuple[str, int], Cal
                 continue
             if tensor.layout == torch.strided and tensor.dtype != torch.bool:
                 with torch._C.DisableTorchFunction():  # reading needs no widening
-                    found = read(tensor)
+                    found = read(tensor.detach())
                 yield from filter(None, [found])
 
     def traced(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,22 @@
 """The options that all four checking functions take, and the checks on their arguments."""
 
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from attnmask._arrays import kind_of, library_of, target_of
+from attnmask._check.outputs import leaves, part
 from attnmask._formula.leaves import whole_number
 from attnmask._masks.mask import Mask
 
 LEAST = {"time_axis": -32, "output_time_axis": -32, "vocab_size": 2, "budget": 3, "seed": 0}
+KINDS: dict[str, tuple[Any, str]] = {
+    "args": (tuple | list, "a tuple or list"),
+    "keep": (tuple | list, "a tuple or list"),
+    "kwargs": (Mapping, "a dict"),
+    "input_name": (str | None, "a string"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +54,13 @@ class Options:
         for name, least in LEAST.items():
             if getattr(self, name) is not getattr(Options, name):
                 whole_number(name, getattr(self, name), least)
-        for name, kind in (("args", tuple | list), ("keep", tuple | list), ("kwargs", Mapping)):
+        for name, (kind, expected) in KINDS.items():
             if not isinstance(value := getattr(self, name), kind) or isinstance(value, Mask):
-                expected = "a dict" if kind is Mapping else "a tuple or list"
                 raise TypeError(f"{name} must be {expected}, but got {type(value).__name__}")
+        if not all(isinstance(value, numbers.Real) or library_of(value) for value in self.keep):
+            raise TypeError(
+                f"keep must hold token ids, but got {self.keep!r}; leave out those that are not"
+            )
 
     def _check_input(self, x: Any) -> None:
         if not library_of(x) or kind_of(target_of(x).xp, x.dtype) == "other":
@@ -64,3 +75,17 @@ class Options:
                 f"{' and a batch axis' * self.batched}, but has shape {tuple(x.shape)}. For one "
                 "sequence pass x[None], or batched=False with time_axis=0."
             )
+
+    def select(self, result: Any) -> Any:
+        """The part of the model's result that `output` names."""
+        if callable(self.output):
+            return self.output(result)
+        try:
+            return part(result, self.output)
+        except (LookupError, AttributeError, TypeError):
+            names = list(dict.fromkeys(path[0] for path, _ in leaves(result) if path))
+            raise ValueError(
+                f"output={self.output!r} is not in the model's result, a {type(result).__name__}"
+                f"{f' with arrays under {names}' if names else ''}. Name a part of it, or pass a "
+                "function that picks one."
+            ) from None

@@ -1,6 +1,7 @@
 """One check from start to end: search, measure, explain, and put everything back."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,6 +59,26 @@ def _source(subject: Subject, rng: np.random.Generator) -> Source:
     return Source(x, limit, options.keep, rng)
 
 
+class _Leak(NamedTuple):
+    pair: tuple[int, int]  # (query, key)
+    rows: tuple[int, int]
+    strength: float
+
+
+def _leaks(columns: list[Column]) -> list[_Leak]:
+    """Those within a row first, then the strongest. A pair of positions is listed once."""
+    found = [
+        _Leak((query, column.key), (row, column.row), float(column.size[row, query]))
+        for column in columns
+        for row, query in np.argwhere(column.leaked).tolist()
+    ]
+    found.sort(key=lambda leak: (leak.rows[0] != leak.rows[1], -leak.strength, leak))
+    best: dict[tuple[int, int], _Leak] = {}
+    for leak in found:
+        best.setdefault(leak.pair, leak)
+    return list(best.values())
+
+
 def _report(
     verdict: Verdict,
     search: Search,
@@ -65,21 +86,14 @@ def _report(
     cause: str | None = None,
     module: str | None = None,
 ) -> Report:
-    found = [
-        (row != column.row, -float(column.size[row, query]), (query, column.key), (row, column.row))
-        for column in columns
-        for row, query in np.argwhere(column.leaked).tolist()
-    ]
-    # A pair of positions is listed once: within a row if it was seen there, and at its strongest.
-    best = {pair: entry for entry in sorted(found, reverse=True) for pair in [entry[2]]}
-    pairs = sorted(best.values())
-    shown_row = pairs[0][3][0] if pairs else 0
+    leaks = _leaks(columns)
+    shown_row = leaks[0].rows[0] if leaks else 0
     share = coverage(search.reach, search.clean)
     return Report(
         verdict,
-        leaks=[pair for _, _, pair, _ in pairs],
-        strengths=[-size for _, size, _, _ in pairs],
-        rows=[rows for *_, rows in pairs],
+        leaks=[leak.pair for leak in leaks],
+        strengths=[leak.strength for leak in leaks],
+        rows=[leak.rows for leak in leaks],
         module=module,
         cause=cause,
         coverage=share,

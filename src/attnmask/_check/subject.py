@@ -80,6 +80,8 @@ class Subject:
     def _call(self, values: Values, *within: AbstractContextManager[Any], dtype: Any = None) -> Any:
         self.passes += 1
         options = self.options
+        if self.uses_torch:  # the last pass may have turned gradients on
+            sys.modules["torch"].set_grad_enabled(False)
         if self.target.library == "cupy":
             within = (cupy_generator(sys.modules["cupy"]), *within)
         with _nested(within) if within else contextlib.nullcontext():
@@ -88,9 +90,7 @@ class Subject:
                 result = self.model(x, *options.args, **self.kwargs)
             else:
                 result = self.model(*options.args, **self.kwargs, **{self.input_name: x})
-        if callable(options.output):
-            return options.output(result)
-        return result if options.output is None else part(result, options.output)
+        return result if options.output is None else options.select(result)
 
     def _as_input(self, values: Values, dtype: Any) -> Array:
         """A new array each time, because a model may write into its input or keep it."""

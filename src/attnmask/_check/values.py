@@ -74,6 +74,11 @@ class Source:
         stops = (min(vocab_size, int(top) + 1), max(int(own[-1]) + 1, 2))
         pools = [self.rng.choice(stop, min(stop, 2**16), replace=False) for stop in stops]
         pools = [np.setdiff1d(pool, keep) for pool in (*pools, own)]
+        if not any(map(len, pools)):
+            raise ValueError(
+                "keep holds every id that could be drawn, so no token can change; keep fewer, or "
+                "pass vocab_size="
+            )
         return [self._picker(pool) for pool in pools if len(pool)]
 
     def _floats(self, largest: float) -> list[Style]:
