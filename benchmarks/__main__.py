@@ -17,6 +17,7 @@ SUITES = [
     "exporters",
     "helpers",
     "checker",
+    "commands",
     "sweep",
     "resources",
 ]

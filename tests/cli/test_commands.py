@@ -1,7 +1,7 @@
 import json
 import subprocess
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 
 import numpy as np
 import pytest
@@ -151,6 +151,12 @@ def test_as_a_program(run):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout[:4]) == (1, "LEAK")
     assert entry_points(group="console_scripts")["attnmask"].load() is main
+
+
+def test_version(run, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run("--version")
+    assert capsys.readouterr().out == version("attnmask") + "\n"
 
 
 @pytest.mark.needs("plot")

@@ -169,6 +169,7 @@ assert "matplotlib.pyplot" not in sys.modules and list(dict.items(matplotlib.rcP
         (lambda: plot.mask(am.causal(), 2, 3), ValueError, 'offset="end"'),
         (lambda: plot.mask(am.causal(), 2, tokens=["a"]), ValueError, "1 labels for 2 tokens"),
         (lambda: plot.mask(am.causal(), 2, tokens=3), TypeError, "tokens must be a list"),
+        (lambda: plot.mask(am.causal(), 2, tokens=np.array(3)), TypeError, "tokens must be a list"),
         (lambda: plot.mask(am.first_keys([1, 2]), 2, row=2), ValueError, "row must be below 2"),
         (lambda: plot.mask(am.causal(), 2, figure="x"), TypeError, "figure must be"),
         (lambda: plot.weights(np.ones(3), am.causal()), ValueError, r"got shape \(3,\)"),

@@ -7,13 +7,10 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from attnmask._check.api import check_causal, check_mask
 from attnmask._cli.expression import parse_mask
-from attnmask._cli.models import load
 
 EXIT_CODES = {"ok": 0, "leak": 1, "inconclusive": 2, "error": 2}
 
@@ -44,6 +41,9 @@ def _show(given: argparse.Namespace) -> str:
 
 
 def _check(given: argparse.Namespace) -> str:
+    from attnmask._check.api import check_causal, check_mask  # which `show` need not wait for
+    from attnmask._cli.models import load
+
     if given.layers and given.mask is None:
         raise ValueError("--layers says how often a --mask is applied; give one")
     mask = None if given.mask is None else parse_mask(given.mask)
@@ -83,9 +83,17 @@ def _at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # slower to import than all of attnmask
+
+        print(version("attnmask"))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("attnmask", description="Draw masks, and find leaks.")
-    parser.add_argument("--version", action="version", version=version("attnmask"))
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--plot", type=Path, metavar="FILE", help="save a picture: png, svg or pdf")

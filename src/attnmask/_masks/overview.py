@@ -36,11 +36,12 @@ def steps_for(shape: Sequence[int], most: int) -> Steps:
 
 
 def pool(reduce: np.ufunc, cells: np.ndarray, steps: Steps) -> np.ndarray:
-    """Reduce each block of the last two axes; those at the edges may be smaller."""
-    for axis in (-1, -2):
-        if steps[axis] > 1:
-            cells = reduce.reduceat(cells, np.arange(0, cells.shape[axis], steps[axis]), axis)
-    return cells
+    """Reduce each block of a grid; those at the edges may be smaller."""
+    height, width = steps
+    if height > 1:  # whole rows at a time, which is many times quicker than `reduceat`
+        tops = range(0, len(cells), height)
+        cells = np.array([reduce.reduce(cells[top : top + height]) for top in tops])
+    return reduce.reduceat(cells, range(0, cells.shape[1], width), 1) if width > 1 else cells
 
 
 def overview(grid: Grid, home: Target, rows: Sequence[int], most: int) -> Overview:

@@ -58,14 +58,17 @@ class _Text(str):
     __repr__ = str.__str__
 
 
+def _signs(states: np.ndarray) -> str:
+    cells = np.array([b". ", b"+ ", b"# "]).take(states)
+    return b"\n".join([row.tobytes()[:-1] for row in cells]).decode()
+
+
 def grid(placed: Grid, home: Target, limit: int) -> str:
     """Lines of `#` and `.`, with a heading for each batch row; beyond `limit`, a summary."""
     fits = max(placed.q_len, placed.kv_len) <= limit
     batch = 1 if placed.batch is None else placed.batch
     view = overview(placed, home, range(min(batch, limit)), limit if fits else min(limit, _SUMMARY))
-    blocks = [
-        "\n".join(map(" ".join, rows)) for rows in np.array(list(".+#"))[view.states].tolist()
-    ]
+    blocks = [*map(_signs, view.states)]
     if placed.batch is not None:
         blocks = [f"batch row {row}\n{block}" for row, block in enumerate(blocks)]
     if batch > limit:

@@ -89,9 +89,8 @@ def paint(panel: Axes, rgb: np.ndarray, steps: Steps, shape: tuple[int, int], la
     panel.spines[:].set(color="#999999", linewidth=0.5, zorder=-1)  # or it would cover the sinks
     for axis, length, names in zip((panel.yaxis, panel.xaxis), shape, labels, strict=True):
         if names is None:
-            axis.set_major_locator(
-                MaxNLocator("auto", steps=[1, 2, 4, 5, 10], integer=True, min_n_ticks=1)
-            )
+            # Ticks take most of the time of a picture.
+            axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 4, 5], integer=True, min_n_ticks=1))
         else:
             step, turn = -(-length // _MOST_LABELS), 90 * (axis is panel.xaxis)
             axis.set_ticks(range(0, length, step), plain(names[::step]), rotation=turn, **LITERAL)
