@@ -152,10 +152,15 @@ def is_traced() -> bool:
     )
 
 
-def is_plain_tensor(x: Array) -> bool:
-    """Whether a torch tensor is no subclass, and nothing traces or transforms what it does."""
+def is_plain_tensor(*tensors: Array) -> bool:
+    """Whether torch tensors are no subclasses, and nothing traces or transforms what they do."""
+    if is_traced():
+        return False
     torch = sys.modules["torch"]
-    return not is_traced() and (type(x) is torch.Tensor or type(x) is torch.nn.Parameter)
+    for x in tensors:
+        if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+            return False
+    return True
 
 
 def is_tracer(x: object) -> bool:
@@ -188,7 +193,7 @@ def host_values(x: Any) -> np.ndarray | None:
         if not (x.is_cpu and is_plain_tensor(x)):
             return None
         wide = x.float() if x.dtype is sys.modules["torch"].bfloat16 else x
-        return np.asarray(wide.detach().numpy())
+        return (wide.detach() if wide.requires_grad else wide).numpy()  # type: ignore[no-any-return]
     if library == "jax":
         local = not is_tracer(x) and x.is_fully_addressable
         return np.asarray(x) if local and all(d.platform == "cpu" for d in x.devices()) else None
@@ -216,10 +221,24 @@ def kind_of(xp: Any, dtype: Any) -> str:
     if isinstance(dtype, np.dtype):
         bfloat16 = dtype.kind == "V" and dtype.name == "bfloat16"
         return _KINDS.get("f" if bfloat16 else dtype.kind, "other")
+    if getattr(dtype, "is_floating_point", False):  # torch's; far quicker than `isdtype`
+        return "real floating"
     for kind in ("real floating", "integral", "bool"):
         if xp.isdtype(dtype, kind):
             return kind
     return "other"
+
+
+def kind_in(x: Array) -> str:
+    """`kind_of` an array's dtype."""
+    if type(x) is np.ndarray and x.dtype.kind in _KINDS:
+        return _KINDS[x.dtype.kind]
+    return kind_of(target_of(x).xp, x.dtype)
+
+
+def extremes(x: np.ndarray) -> tuple[Any, Any]:
+    """`min` and `max` as Python numbers, with far less overhead. Zeros if `x` is empty."""
+    return (x.item(x.argmin()), x.item(x.argmax())) if x.size else (0, 0)
 
 
 def float_range(xp: Any, dtype: Any) -> float:

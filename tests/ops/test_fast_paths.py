@@ -13,8 +13,8 @@ import oracle
 from attnmask._backends import portable
 from attnmask._backends.on_numpy.threads import thread_count
 from attnmask._layout.cache import BUDGET, CACHE
+from attnmask._layout.diagonals import clipped, diagonal_stencil
 from attnmask._layout.plan import plans
-from attnmask._layout.stencil import clipped, diagonal_stencil
 from attnmask._layout.strokes import FILL, strokes
 from attnmask._masks.mask import place
 

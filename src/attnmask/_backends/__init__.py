@@ -3,9 +3,11 @@
 A backend is a module with these functions, whose arguments have already been checked:
 
     build(grid, target)                   bool (q, kv), or (batch, 1, q, kv)
+    bias(grid, target, dtype, fill)       the same shape, with 0 and `fill`
     apply(scores, grid, fill, out)        `out` is None, `scores` itself, or does not overlap it
     softmax(scores, grid, out)
     attention(q, k, v, grid, scale)       (batch, heads, tokens, width); gives (output, lse)
+    merge(outputs, lses)                  gives (output, lse)
     check_out(scores, out)                raises if `out` cannot be written to
 """
 

@@ -36,11 +36,16 @@ def _on_chunk(
     return work(part_of(grid, spans[0], spans[-2], columns), *chunks)
 
 
+def _blank(grid: Grid, dtype: Any) -> Array:
+    return da.broadcast_to(da.zeros((), dtype=dtype), grid.shape).rechunk("auto")
+
+
 def build(grid: Grid, target: Target) -> Array:
-    size = (grid.q_len, grid.kv_len)
-    shape = size if grid.batch is None else (grid.batch, 1, *size)
-    blank = da.broadcast_to(da.zeros((), dtype=bool), shape).rechunk("auto")
-    return _each_chunk(lambda part, _: on_numpy.build(part, HOST), grid, blank)
+    return _each_chunk(lambda part, _: on_numpy.build(part, HOST), grid, _blank(grid, bool))
+
+
+def bias(grid: Grid, target: Target, dtype: Any, fill: float) -> Array:
+    return apply(_blank(grid, dtype), grid, fill, None)
 
 
 def check_out(scores: Array, out: Array) -> None:
@@ -73,3 +78,6 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
     chunks, dtype = (*q.chunks[:3], (v.shape[3] + 1,)), wide_dtype(np, q.dtype)
     both = _each_chunk(work, grid, q, k, v, chunks=chunks, dtype=dtype).rechunk((*given, -1))
     return both[..., :-1].astype(q.dtype), both[..., -1]
+
+
+merge = portable.merge

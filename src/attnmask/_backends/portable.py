@@ -1,12 +1,12 @@
 """The operations in the array API alone: for any library, and for any compiler to fuse."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from attnmask._arrays import Array, Target, host_values, target_of
+from attnmask._arrays import Array, Target, entered, host_values, target_of
 from attnmask._backends import blocks
-from attnmask._layout.cells import aligned, cells, cells_at
+from attnmask._layout.cells import EVERY, aligned, cells, cells_at
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import Band, plans
 from attnmask._layout.vectors import Vectors
@@ -15,8 +15,7 @@ _HEIGHT = 128
 
 
 def build(grid: Grid, target: Target) -> Array:
-    xp, size = target.xp, (grid.q_len, grid.kv_len)
-    shape = size if grid.batch is None else (grid.batch, 1, *size)
+    xp, shape = target.xp, grid.shape
     # Allocated first, so that a mask too large fails before any work.
     result = xp.ones(shape, dtype=xp.bool, device=target.device)
     return result & aligned(xp, cells(Vectors(grid, target)), len(shape))
@@ -41,6 +40,15 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     return deliver(blocks.keep(xp, visible, scores, fill), out)
 
 
+def bias(
+    grid: Grid, target: Target, dtype: Any, fill: float, apply: Callable[..., Array] = apply
+) -> Array:
+    """Masked zeros. A backend may bring its own `apply`."""
+    with entered(target):
+        zero = target.xp.zeros((), dtype=dtype, device=target.device)
+        return apply(target.xp.broadcast_to(zero, grid.shape), grid, fill, None)
+
+
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
     xp, visible = visible_in(scores, grid)
     return deliver(blocks.softmax(xp, scores, visible), out)
@@ -56,13 +64,13 @@ def gather(xp: Any, x: Array, ranges: Sequence[slice], axis: int = -2) -> Array:
     return parts[0] if len(parts) == 1 else xp.concat(parts, axis=axis)
 
 
-def band_cells(vectors: Vectors, band: Band, row: int | None = None) -> Array:
+def band_cells(vectors: Vectors, band: Band, batch: slice = EVERY) -> Array:
     """The cells of a band's live keys."""
 
     def cut(vector: Array, axis: str) -> Array:
         return vector[:, band.rows] if axis == "q" else gather(vectors.xp, vector, band.live, -1)
 
-    return cells_at(vectors, cut, row=row)
+    return cells_at(vectors, cut, batch=batch)
 
 
 def nothing_seen(q: Array, k: Array, v: Array) -> tuple[Array, Array]:

@@ -3,15 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from attnmask._arrays import Array, Target
+from attnmask._arrays import Array
 from attnmask._layout.cells import EVERY
 from attnmask._layout.grid import Grid
-from attnmask._layout.plan import Band, Plan, plans
-from attnmask._layout.stencil import Stencils, diagonal_line, from_line, whole_stencil
+from attnmask._layout.plan import Band, Plan
 
 
 class Block(NamedTuple):
@@ -22,13 +19,13 @@ class Block(NamedTuple):
     band: Band
 
 
-def _slabs(lead: Sequence[int], row: int | None, most: int) -> Iterator[tuple[slice, ...]]:
+def _slabs(lead: Sequence[int], batch: slice, most: int) -> Iterator[tuple[slice, ...]]:
     """Indices that cut leading axes into groups of at most `most` matrices, or of one."""
     axes: list[list[slice]] = []
     for axis in reversed(range(len(lead))):
         size = lead[axis]
-        if axis == 0 and row is not None:
-            axes.append([slice(row, row + 1)])
+        if axis == 0 and batch is not EVERY:
+            axes.append([batch])
         elif most >= size:
             axes.append([EVERY])
         else:
@@ -46,7 +43,7 @@ def cut(schedule: Sequence[Plan], lead: Sequence[int], budget: int | None) -> li
         if budget is not None:
             most = budget // max(1, *[(b.rows.stop - b.rows.start) * b.width for b in plan.bands])
         result += [
-            Block(i, plan, band) for i in _slabs(lead, plan.row, most) for band in plan.bands
+            Block(i, plan, band) for i in _slabs(lead, plan.batch, most) for band in plan.bands
         ]
     return result
 
@@ -58,12 +55,6 @@ def unplanned(grid: Grid, size: int) -> bool:
         or max(grid.q_len, grid.kv_len) <= 128
         or (grid.q_len <= 16 and not grid.diagonals)
     )
-
-
-def aligned_stencil(grid: Grid, target: Target, ndim: int) -> np.ndarray:
-    """Every hidden cell, with the batch on the first of `ndim` axes."""
-    hidden = whole_stencil(grid, target)
-    return hidden[0] if len(hidden) == 1 else hidden[(EVERY, *[None] * (ndim - 3))]
 
 
 def fit(stencil: Array, block: Block, ndim: int) -> Array:
@@ -113,26 +104,3 @@ def live_rows(
             yield block, scores[index], target
         for columns in block.band.dead:
             target[..., columns] = 0
-
-
-def draw(out: np.ndarray, grid: Grid, target: Target) -> None:
-    """Write a mask's cells to a bool array."""
-    if not out.size:
-        return
-    size = (grid.q_len, grid.kv_len)
-    if grid.diagonals is not None:
-        out[...] = from_line(diagonal_line(*size, *grid.diagonals), *size)
-        return
-    stack: Any = out.reshape(-1, *size)
-    if out.size <= 1 << 20 or unplanned(grid, out.size):
-        np.logical_not(whole_stencil(grid, target), out=stack)
-        return
-    stencils = Stencils(grid, target)
-    for plan in plans(grid, 256, len(stack)):
-        sheet = stack if plan.row is None else stack[plan.row : plan.row + 1]
-        for rows, live, dead, mixed, _ in plan.bands:
-            for value, ranges in ((True, live), (False, dead)):
-                for columns in ranges:
-                    sheet[:, rows, columns] = value
-            for columns, _ in mixed:
-                np.logical_not(stencils.hidden(plan, rows, columns), out=sheet[:, rows, columns])

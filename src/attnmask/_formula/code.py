@@ -1,13 +1,14 @@
 """A formula lowered to one flat list of instructions, and the loop that runs it in any logic."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from attnmask._arrays import memoized
 from attnmask._formula.formula import Atom
 from attnmask._formula.terms import BATCHED_NDIM, Node, Side, Step
 
 T = TypeVar("T")
+Instructions: TypeAlias = tuple[Any, ...]
 
 
 class Demand(NamedTuple):
@@ -16,18 +17,6 @@ class Demand(NamedTuple):
     pattern: str
     source: int
     step: Step
-
-
-class Code(NamedTuple):
-    """Postfix instructions: "and", "or", "not", "true", and terms `(kind, what, side, side)`."""
-
-    sides: tuple[Side, ...]  # with indices into the mask's leaves
-    body: tuple[Any, ...]
-    guarded: tuple[Any, ...]  # the body, also hiding negative keys and what the data does not cover
-    demands: tuple[Demand, ...]
-    batched: tuple[tuple[int, int], ...]  # a leaf, and its number of axes when it has a batch
-    relates: bool  # whether it matters where the queries sit
-    functions: bool
 
 
 class _Writer:
@@ -66,38 +55,53 @@ class _Writer:
         return [i for term in dict.fromkeys(terms) for i in (term, "and")]
 
 
+class Code:
+    """Postfix instructions: "and", "or", "not", "true", and terms `(kind, what, side, side)`.
+
+    It hashes by identity, which makes it a far cheaper cache key than its program.
+    """
+
+    sides: tuple[Side, ...]  # with indices into the mask's leaves
+    body: Instructions
+    guarded: Instructions  # the body, also hiding negative keys and what the data does not cover
+    demands: tuple[Demand, ...]
+    batched: tuple[tuple[int, int], ...]  # a leaf, and its number of axes when it has a batch
+    relates: bool  # whether it matters where the queries sit
+    functions: bool
+
+    def __init__(self, program: tuple[Any, ...]) -> None:
+        writer = _Writer()
+        body: list[Any] = []
+        keeps: list[Any] = []
+        first_leaf = 2
+        for item in program:
+            if isinstance(item, str):
+                body.append({"&": "and", "|": "or", "~": "not"}[item[-1]])
+                continue
+            body += writer.rule(item.rule, item, first_leaf)
+            if item.keeps is not None:
+                keeps += [*writer.rule(item.keeps, item, first_leaf), "and"]
+            first_leaf += item.leaves
+        self.body, self.guarded = tuple(body + keeps), tuple(body + keeps + writer.guards())
+        self.sides = sides = tuple(writer.sides)
+        self.demands = tuple([Demand(name, *key) for key, name in writer.demands.items()])
+        self.batched = tuple(writer.batched.items())
+        terms = [term for term in body if not isinstance(term, str)]
+        # An array with a row for each query says by itself where they sit.
+        self.relates = any(
+            t[0] != "dense" and "q" in (sides[t[2]][0], sides[t[3]][0]) for t in terms
+        )
+        self.functions = any(term[0] == "fn" for term in terms)
+
+
 @memoized
 def lower(program: tuple[Any, ...]) -> Code:
     """The code of a formula's program."""
-    writer = _Writer()
-    body: list[Any] = []
-    keeps: list[Any] = []
-    first_leaf = 2
-    for item in program:
-        if isinstance(item, str):
-            body.append({"&": "and", "|": "or", "~": "not"}[item[-1]])
-            continue
-        body += writer.rule(item.rule, item, first_leaf)
-        if item.keeps is not None:
-            keeps += [*writer.rule(item.keeps, item, first_leaf), "and"]
-        first_leaf += item.leaves
-    sides = list(writer.sides)
-    terms = [term for term in body if not isinstance(term, str)]
-    guards = writer.guards()
-    return Code(
-        sides=tuple(writer.sides),
-        body=tuple(body + keeps),
-        guarded=tuple(body + keeps + guards),
-        demands=tuple([Demand(name, *key) for key, name in writer.demands.items()]),
-        batched=tuple(writer.batched.items()),
-        # An array with a row for each query says by itself where they sit.
-        relates=any(t[0] != "dense" and "q" in (sides[t[2]][0], sides[t[3]][0]) for t in terms),
-        functions=any(term[0] == "fn" for term in terms),
-    )
+    return Code(program)
 
 
 def run(
-    code: tuple[Any, ...],
+    code: Instructions,
     term: Callable[..., T],
     true: T,
     both: Callable[[T, T], T],
@@ -122,3 +126,21 @@ def run(
                     right if left is true else left if right is true else both(left, right)
                 )
     return stack[0]
+
+
+def conjuncts(code: Instructions) -> list[Instructions]:
+    """The conditions that "and" joins at the top level."""
+    none: list[Instructions] = []
+    return run(
+        code,
+        lambda *term: [(term,)],
+        none,
+        lambda a, b: a + b,
+        lambda a, b: [(*(joined(a) or ["true"]), *(joined(b) or ["true"]), "or")],
+        lambda a: [(*(joined(a) or ["true"]), "not")],
+    )
+
+
+def joined(parts: list[Instructions]) -> Instructions:
+    """The code for all of `parts` together; empty if there are none."""
+    return (*parts[0], *[i for part in parts[1:] for i in (*part, "and")]) if parts else ()

@@ -98,7 +98,7 @@ def band_of(node: Node) -> Band | None:
     if node[0] == "true":
         return (-LIMIT, LIMIT)
     if node[0] == "and":
-        return _intersect(band_of(node[1]), band_of(node[2]))
+        return intersect(band_of(node[1]), band_of(node[2]))
     if node[0] != "cmp" or {node[2][0], node[3][0]} != {"q", "k"}:
         return None
     left, right = _shift(node[2]), _shift(node[3])
@@ -110,7 +110,8 @@ def band_of(node: Node) -> Band | None:
     return (low, high) if node[2][0] == "k" else (-high, -low)
 
 
-def _intersect(a: Band | None, b: Band | None) -> Band | None:
+def intersect(a: Band | None, b: Band | None) -> Band | None:
+    """The diagonals that two bands share, if they share any."""
     if a is None or b is None:
         return None
     low, high = max(a[0], b[0]), min(a[1], b[1])
@@ -141,7 +142,7 @@ def join(
             "dilation): a node's slot is not its depth. Give a rule by depth through from_dense"
         )
     placement, places = merge_placements(a.placement, a_leaves[:2], b.placement, b_leaves[:2])
-    band = _intersect(a.band, b.band) if op == "&" else None
+    band = intersect(a.band, b.band) if op == "&" else None
     if len(b.program) > len(a.program):  # longer first, so that evaluation needs a shallow stack
         a, a_leaves, b, b_leaves, op = b, b_leaves, a, a_leaves, "r" + op
     program = _checked(a.program + b.program + (op,))

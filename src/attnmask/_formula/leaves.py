@@ -13,9 +13,10 @@ import numpy as np
 from attnmask._arrays import (
     Array,
     compiling,
+    extremes,
     host_values,
     is_dtensor,
-    kind_of,
+    kind_in,
     lasting_tensor,
     library_of,
     target_of,
@@ -51,7 +52,7 @@ class Host(_Values):
 
 def freeze(array: Array) -> Leaf:
     """A leaf that keeps today's contents of `array`, whatever the caller does to it later."""
-    library = library_of(array)
+    library = "numpy" if type(array) is np.ndarray else library_of(array)
     if library == "jax":
         return array
     if library == "torch":
@@ -59,11 +60,12 @@ def freeze(array: Array) -> Leaf:
     if library != "numpy":
         _, xp, device = target_of(array)
         return xp.asarray(array, copy=True, device=device)
-    leaf = Host(_FENCE, np.array(array, order="C"))
+    values = np.array(array, order="C")
+    leaf = Host(_FENCE, values)
     leaf.token = object()
     if sys.modules.get("torch") is not None:
-        leaf.tensor = lasting_tensor(leaf.values)
-    leaf.values.flags.writeable = False
+        leaf.tensor = lasting_tensor(values)
+    values.setflags(write=False)
     return leaf
 
 
@@ -81,6 +83,15 @@ def thaw(leaf: Leaf) -> Any:
         return array
     values = host_values(array) if library_of(array) else None
     return array if values is None else values
+
+
+def thaw_all(leaves: tuple[Leaf, ...]) -> list[Any]:
+    """`thaw` of each leaf, with no call for the usual ones."""
+    if compiling():
+        return [thaw(leaf) for leaf in leaves]
+    return [
+        None if x is None else x.values if type(x) is Host and x.token else thaw(x) for x in leaves
+    ]
 
 
 def is_symbolic(size: object) -> bool:
@@ -107,6 +118,8 @@ def whole_number(name: str, value: Any, least: int, hint: str = "") -> int:
 
 def read_array(name: str, data: Any) -> Array:
     """A user's list or array: as NumPy if its values can be read, otherwise as it came."""
+    if type(data) is np.ndarray and not compiling():
+        return data
     if is_dtensor(data):
         raise TypeError(
             f"{name} is a DTensor, but a mask's data covers the whole sequence and batch on every "
@@ -126,7 +139,7 @@ def read_array(name: str, data: Any) -> Array:
 def read_integers(name: str, data: Any, ndims: tuple[int, ...], shape: str) -> Array:
     """`read_array` for integers with one of the given numbers of axes."""
     array = read_array(name, data)
-    if kind_of(target_of(array).xp, array.dtype) != "integral":
+    if kind_in(array) != "integral":
         raise TypeError(
             f"{name} must hold integers, got {array.dtype}; cast it to an integer dtype"
         )
@@ -144,10 +157,10 @@ def in_range(name: str, array: Array, least: int = -LIMIT) -> Array:
     """Check that host integers can be positions, and narrow them to 32 bits."""
     if not isinstance(array, np.ndarray):
         return array
-    if array.size and not least <= int(array.min()) <= int(array.max()) < LIMIT:
+    low, high = extremes(array)
+    if low < least or high >= LIMIT:
         raise ValueError(
-            f"{name} must be at least {least} and below 2**30, "
-            f"got values from {array.min()} to {array.max()}"
+            f"{name} must be at least {least} and below 2**30, got values from {low} to {high}"
         )
     return array.astype(np.int32, copy=False)
 

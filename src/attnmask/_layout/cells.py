@@ -45,25 +45,25 @@ def cells_at(
     vectors: Vectors,
     cut: Callable[[Array, str], Array],
     instructions: Any = None,
-    row: int | None = None,
+    batch: slice = EVERY,
 ) -> Array:
-    """A rectangle of cells, broadcastable to `(batch, rows, columns)`, or to one batch `row` of it.
+    """A rectangle of cells, broadcastable to `(batch, rows, columns)`.
 
     `cut(vector, axis)` takes the rectangle's part of a `(batch or 1, tokens)` vector.
     """
     xp, target = vectors.xp, vectors.target
 
-    def of_row(x: Array) -> Array:
-        return x if row is None or x.shape[0] == 1 else x[row : row + 1, ...]
+    def of_batch(x: Array) -> Array:
+        return x if batch is EVERY or x.shape[0] == 1 else x[batch, ...]
 
     def pick(index: int) -> Array:
-        axis, vector = vectors.sides[index][0], of_row(vectors.side(index))
+        axis, vector = vectors.sides[index][0], of_batch(vectors.side(index))
         part = cut(vector, axis) if axis else vector
         return part[:, :, None] if axis == "q" else part[:, None, :]
 
     def look_up(leaf: int, q: Array, k: Array) -> Array:
         table = vectors.leaf(leaf)
-        table = of_row(table) if table.ndim == 3 else table[None, :, :]
+        table = of_batch(table) if table.ndim == 3 else table[None, :, :]
         if q.shape[0] == 1 and k.shape[0] == 1:
             return xp.take(xp.take(table, q[0, :, 0], axis=1), k[0, 0, :], axis=2)
         return table[xp.arange(table.shape[0], device=target.device)[:, None, None], q, k]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from attnmask._arrays import extremes
 from attnmask._formula.code import Demand
 from attnmask._layout.vectors import Placed, Vectors, extent, is_host
 
@@ -21,11 +22,19 @@ def check_positions(grid: Placed) -> None:
 
 def check_coverage(grid: Placed) -> bool:
     """Refuse data that does not cover the sequence. False if that cannot be told on the host."""
-    covered = True
-    for demand in grid.code.demands:
-        if demand.step[0] in ("fits", "from_end"):
+    covered, code, values = True, grid.code, grid.values
+    # Queries that end with the keys, the usual case, are covered by data for just those keys.
+    usual = grid.offset is not None and grid.static and grid.offset + grid.q_len == grid.kv_len
+    for demand in code.demands:
+        _, source, (op, leaf) = demand
+        if op in ("fits", "from_end"):
             _check_lengths(grid, demand)
-        else:
+        elif not (
+            usual
+            and op == "take"
+            and not code.sides[source][1]
+            and values[leaf].shape[-1] == grid.kv_len
+        ):
             covered = _check_extent(grid, demand) and covered
     return covered
 
@@ -38,7 +47,7 @@ def _check_lengths(grid: Placed, demand: Demand) -> None:
             "pass the valid flags of the whole sequence instead"
         )
     if op == "fits" and not grid.formula.placement and grid.static and is_host(grid.values[leaf]):
-        most = np.asarray(grid.values[leaf]).max(initial=0)
+        _, most = extremes(np.asarray(grid.values[leaf]))
         if most > grid.kv_len:
             raise ValueError(
                 f"{demand.pattern} has lengths that reach {most} tokens but there are only "

@@ -1,19 +1,16 @@
 """A formula as the conditions that `&` joins, sorted by what a framework can say about each."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from attnmask._arrays import HOST, Array, Target, memoized
-from attnmask._formula.code import run
+from attnmask._formula.code import Code, Instructions, conjuncts, joined
 from attnmask._formula.formula import band_of
 from attnmask._formula.leaves import LIMIT
-from attnmask._formula.terms import Side
 from attnmask._layout.cells import cells, cells_at
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
-
-Instructions = tuple[Any, ...]
 
 _CHUNK = 1 << 22  # cells held at a time
 _REFLEXIVE = ("block_causal", "dilated", "same_chunk", "same_document", "sliding_window")
@@ -30,23 +27,11 @@ class Factors(NamedTuple):
     other: bool  # whether there is anything else
 
 
-def _joined(parts: list[list[Any]]) -> list[Any]:
-    return [*parts[0], *[i for part in parts[1:] for i in (*part, "and")]] if parts else ["true"]
-
-
 @memoized
-def _sort(instructions: Instructions, sides: tuple[Side, ...]) -> Factors:
-    none: list[list[Any]] = []
-    parts = run(
-        instructions,
-        lambda *term: [[term]],
-        none,
-        lambda a, b: a + b,
-        lambda a, b: [_joined(a) + _joined(b) + ["or"]],
-        lambda a: [[*_joined(a), "not"]],
-    )
+def _sort(code: Code, unguarded: bool) -> Factors:
+    sides = code.sides
     low, high, keys, queries, groups, other = -LIMIT, LIMIT, [], [], [], False
-    for part in parts:
+    for part in conjuncts(code.body if unguarded else code.guarded):
         terms = [term for term in part if not isinstance(term, str)]
         axes = "".join([sides[index][0] for term in terms for index in term[2:]])
         if "q" not in axes:
@@ -67,8 +52,8 @@ def _sort(instructions: Instructions, sides: tuple[Side, ...]) -> Factors:
     return Factors(
         None if low == -LIMIT else low,
         None if high == LIMIT else high,
-        tuple(_joined(keys)) if keys else (),
-        tuple(_joined(queries)) if queries else (),
+        joined(keys),
+        joined(queries),
         tuple(groups),
         other,
     )
@@ -76,7 +61,7 @@ def _sort(instructions: Instructions, sides: tuple[Side, ...]) -> Factors:
 
 def factors(grid: Grid) -> Factors:
     """The factors of a placed mask."""
-    return _sort(grid.instructions, grid.code.sides)
+    return _sort(grid.code, grid.unguarded)
 
 
 def tested(vectors: Vectors, instructions: Instructions) -> Array:
@@ -86,11 +71,7 @@ def tested(vectors: Vectors, instructions: Instructions) -> Array:
 
 def first_query(grid: Grid) -> int | None:
     """The key slot of the first query, if it is one plain number."""
-    placement = grid.formula.placement
-    if placement == "positions":
-        return None
-    offset = grid.kv_len - grid.q_len if placement == "end" else grid.values[0] if placement else 0
-    return offset if type(offset) is int else None
+    return grid.offset
 
 
 class Outline(NamedTuple):

@@ -3,9 +3,9 @@
 from typing import Any
 
 from attnmask._arrays import compiling
-from attnmask._formula.code import Code, lower
+from attnmask._formula.code import Code, Instructions, lower
 from attnmask._formula.formula import Formula, Leaves
-from attnmask._formula.leaves import LIMIT, Host, is_symbolic, thaw
+from attnmask._formula.leaves import LIMIT, Host, is_symbolic, thaw_all
 from attnmask._layout.coverage import check_coverage, check_positions
 from attnmask._layout.vectors import is_host
 
@@ -14,9 +14,12 @@ _PLACES = {"offset": ((0, 1),), "positions": ((0, 2), (1, 2))}  # as `Code.batch
 
 def batched_leaves(formula: Formula, values: list[Any], code: Code | None = None) -> list[int]:
     """The leaves whose axis 0 is the batch."""
-    leaves = _PLACES.get(formula.placement, ()) + (code or lower(formula.program)).batched
-    arrays = [(i, ndim) for i, ndim in leaves if not isinstance(values[i], int)]  # or its symbol
-    return [index for index, ndim in arrays if getattr(values[index], "ndim", 0) == ndim]
+    return [
+        index
+        for index, ndim in _PLACES.get(formula.placement, ())
+        + (code or lower(formula.program)).batched
+        if not isinstance(values[index], int) and getattr(values[index], "ndim", 0) == ndim
+    ]
 
 
 def batch_of(formula: Formula, values: list[Any], code: Code | None = None) -> int | None:
@@ -42,6 +45,7 @@ class Grid:
     """
 
     batch: int | None = None
+    offset: int | None = None  # the first query's position, if plain, and all tokens are in order
     diagonals: tuple[int, int] | None = None
     covered = False  # whether the checks have shown that the data covers every position
     _code: Code | None = None
@@ -65,11 +69,13 @@ class Grid:
                 "cache; offset=0 when they are the first, as torch's is_causal assumes; a "
                 "preallocated cache passes its write index. On a Mask, use .at(offset=...)"
             )
-        band = formula.band
-        if band is not None and type(offset) is int and placement != "positions":
-            self.diagonals = (band[0] + offset if band[0] > -LIMIT else -LIMIT, band[1] + offset)
-            return
-        self.values = [thaw(leaf) for leaf in leaves]
+        if type(offset) is int and placement != "positions":
+            self.offset, band = offset, formula.band
+            if band is not None:
+                low, high = band
+                self.diagonals = (low + offset if low > -LIMIT else -LIMIT, high + offset)
+                return
+        self.values = thaw_all(leaves)
         self.batch = batch_of(formula, self.values, self.code)
         if placement == "positions":
             check_positions(self)
@@ -85,8 +91,13 @@ class Grid:
             return 0 if self.values[axis == "k"] is None else None
         if axis == "k" or not placement:
             return 0
-        offset = self.kv_len - self.q_len if placement == "end" else self.values[0]
-        return offset if type(offset) is int and self.static else None
+        return self.offset if self.static else None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the mask as an array."""
+        size = (self.q_len, self.kv_len)
+        return size if self.batch is None else (self.batch, 1, *size)
 
     @property
     def code(self) -> Code:
@@ -95,38 +106,53 @@ class Grid:
         return self._code
 
     @property
-    def instructions(self) -> tuple[Any, ...]:
-        """The code to run: guarded unless the checks here have shown that no guard can fire."""
-        safe = self.diagonals or (self.covered and self.formula.placement != "positions")
-        return self.code.body if safe else self.code.guarded
+    def unguarded(self) -> bool:
+        """Whether the checks here have shown that no guard can fire."""
+        return self.diagonals is not None or (
+            self.covered and self.formula.placement != "positions"
+        )
+
+    @property
+    def instructions(self) -> Instructions:
+        """The code to run."""
+        return self.code.body if self.unguarded else self.code.guarded
 
     @property
     def static(self) -> bool:
         """Whether the lengths are plain numbers, so that a plan can be made on the host."""
-        return not (compiling() or is_symbolic(self.q_len) or is_symbolic(self.kv_len))
+        if compiling():
+            return False
+        q_len, kv_len = self.q_len, self.kv_len
+        return type(q_len) is type(kv_len) is int or not (is_symbolic(q_len) or is_symbolic(kv_len))
+
+    @property
+    def readable(self) -> bool:
+        """Whether all of the mask's data is in host memory."""
+        return all(map(is_host, self.values))
 
     @property
     def on_host(self) -> bool:
         """Whether NumPy alone can say what every cell is."""
-        return self.static and all(map(is_host, self.values)) and not self.code.functions
+        return self.static and self.readable and not self.code.functions
 
     @property
     def key_bytes(self) -> int:
         """About how much memory a cache holds on to through `key`."""
-        return 256 * len(self.formula.program)
+        return 512 * len(self.formula.program)
 
     @property
     def key(self) -> object:
         """Stands for the cells in caches; None if they may differ from one call to the next."""
-        parts: list[Any] = [self.formula, self.q_len, self.kv_len]
+        code = self.code
+        parts: list[Any] = [code, self.formula.placement, self.q_len, self.kv_len]
         for leaf in self.leaves:
-            if type(leaf) is Host and leaf.token:
-                parts.append(leaf.token)
-            elif leaf is None or type(leaf) is int:
+            if leaf is None or type(leaf) is int:
                 parts.append(leaf)
+            elif type(leaf) is Host and leaf.token:
+                parts.append(leaf.token)
             else:
                 return None
-        return None if self.code.functions else tuple(parts)
+        return None if code.functions else tuple(parts)
 
 
 class GuardedGrid(Grid):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnmask._layout.cache import BUDGET, CACHE
+from attnmask._layout.cells import EVERY
 from attnmask._layout.grid import Grid
 from attnmask._layout.tiles import HIDDEN, MIXED, VISIBLE, Tiles
 from attnmask._layout.vectors import Vectors
@@ -23,16 +24,14 @@ class Band(NamedTuple):
     rows: slice
     live: tuple[slice, ...]
     dead: tuple[slice, ...]
-    mixed: tuple[
-        tuple[slice, slice], ...
-    ]  # among all keys, and among the live ones put side by side
+    mixed: tuple[tuple[slice, slice], ...]  # among all keys, and among the live ones side by side
     width: int  # live keys
 
 
 class Plan(NamedTuple):
-    """Bands for one batch row, or for all of them if `row` is None."""
+    """Bands for one batch row, or for all of them if `batch` is `EVERY`."""
 
-    row: int | None
+    batch: slice
     bands: tuple[Band, ...]
     token: object  # stands for the plan in cache keys; None if its cells must not be cached
 
@@ -136,7 +135,7 @@ def plans(grid: Grid, height: int, weight: int, *, by_row: bool = True) -> tuple
     else:
         lists = _tiled_bands(grid, height, by_row)
     result = tuple(
-        Plan(row if by_row else None, tuple(bands), key and object())
+        Plan(slice(row, row + 1) if by_row else EVERY, tuple(bands), key and object())
         for row, bands in enumerate(lists)
     )
     spans = sum(2 + len(b.live) + len(b.dead) + 2 * len(b.mixed) for bands in lists for b in bands)

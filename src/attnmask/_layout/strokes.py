@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from attnmask._layout.cache import CACHE
+from attnmask._layout.diagonals import Diagonals, clipped
 from attnmask._layout.plan import diagonal_bands
-from attnmask._layout.stencil import Diagonals, clipped
 
 COPY, FILL, TEST = range(3)
 

@@ -17,6 +17,7 @@ class Placed(Protocol):
     values: Any
     q_len: int
     kv_len: int
+    offset: int | None
     covered: bool
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from attnmask._arrays import Array, kind_of, library_of, memoized, target_of
+from attnmask._arrays import Array, kind_in, library_of, memoized
 from attnmask._formula.formula import Formula, from_rule
 from attnmask._formula.leaves import (
     freeze,
@@ -116,7 +116,7 @@ def per_row(value: Any, name: str = "value") -> Data:
 def flags_from(name: str, flags: Any) -> Data:
     """Per-token bools or 0/1 integers, as data that is 1 where set."""
     array = read_array(name, flags)
-    kind = kind_of(target_of(array).xp, array.dtype)
+    kind = kind_in(array)
     if kind not in ("bool", "integral"):
         raise TypeError(
             f"{name} must be bool or 0/1 integers, got {array.dtype}. For an additive mask (0 and "
@@ -124,7 +124,7 @@ def flags_from(name: str, flags: Any) -> Data:
             "pass `array == 1`"
         )
     with_axes(name, array, (1, 2), TOKENS)
-    if kind == "integral" and isinstance(array, np.ndarray) and (array >> 1).any():
+    if kind == "integral" and isinstance(array, np.ndarray) and np.count_nonzero(array >> 1):
         raise ValueError(
             f"{name} must hold only 0 and 1, got values from {array.min()} to {array.max()}. "
             "Compare it first (`ids != pad_id`, or `array == 0` for an additive mask), or pass "

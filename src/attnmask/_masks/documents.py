@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import Array, entered, running_sum, target_of
-from attnmask._formula.leaves import in_range, read_integers
+from attnmask._arrays import Array, entered, extremes, running_sum, target_of
+from attnmask._formula.leaves import LIMIT, in_range, read_integers
 from attnmask._formula.terms import Data, K, Q
 from attnmask._masks.define import TOKENS, data_from, one_of, pattern, template
 from attnmask._masks.mask import Mask
@@ -28,14 +28,16 @@ def same_document(
     `lengths` or their running sum `cu_seqlens` (from 0), after which the rest of the row belongs to
     no document; or `position_ids`, where a document starts at each 0. Each may have a batch axis.
     """
-    given = {"ids": ids, "lengths": lengths, "cu_seqlens": cu_seqlens, "position_ids": position_ids}
-    name = one_of(_NAME, **given)
-    per_token = name in ("ids", "position_ids")
-    source = given[name]
-    values = _padded(source) if name == "lengths" else source
-    array = read_integers(name, values, (1, 2), TOKENS if per_token else "(n,) or (batch, n)")
+    name = one_of(_NAME, ids=ids, lengths=lengths, cu_seqlens=cu_seqlens, position_ids=position_ids)
+    if name in ("ids", "position_ids"):
+        source = position_ids if ids is None else ids
+        array, make = read_integers(name, source, (1, 2), TOKENS), _from_tokens
+    else:
+        source = cu_seqlens if lengths is None else lengths
+        values = cu_seqlens if lengths is None else _padded(lengths)
+        array, make = read_integers(name, values, (1, 2), "(n,) or (batch, n)"), _from_bounds
     with entered(target_of(array)):
-        return (_from_tokens if per_token else _from_bounds)(name, array, source)
+        return make(name, array, source)
 
 
 def _padded(lengths: Any) -> Any:
@@ -48,8 +50,8 @@ def _padded(lengths: Any) -> Any:
 
 
 def _from_tokens(name: str, array: Array, source: Any) -> Mask:
-    xp = target_of(array).xp
     if name == "position_ids":
+        xp = target_of(array).xp
         labels = xp.astype(running_sum(xp, xp.astype(array == 0, xp.int32)), xp.int32)
     else:
         labels = _renumber(array) if isinstance(array, np.ndarray) else array
@@ -73,9 +75,16 @@ def _renumber(ids: np.ndarray) -> np.ndarray:
 
     Tiles are judged by their least and greatest label, which says little about unsorted ids.
     """
-    labels = ids.astype(np.int32)
-    if (labels[..., :-1] <= labels[..., 1:]).all() and (labels == ids).all():
-        return labels
+    least, most = extremes(ids)
+    if -LIMIT < least and most < LIMIT:
+        labels = ids.astype(np.int32, order="C")
+        if least < 0:  # padding usually comes last
+            labels[labels < 0] = most + 1
+        flat, length = labels.ravel(), max(ids.shape[-1], 1)
+        falls = flat[1:] < flat[:-1]
+        falls[length - 1 :: length] = False  # from one row to the next
+        if not np.count_nonzero(falls):
+            return labels
     rows = np.atleast_2d(ids)
     starts = np.ones(rows.shape, dtype=bool)
     starts[:, 1:] = rows[:, 1:] != rows[:, :-1]

@@ -10,7 +10,7 @@ from attnmask._arrays import (
     choose_target,
     default_dtype,
     entered,
-    kind_of,
+    kind_in,
     library_of,
     namespace_named,
     target_of,
@@ -153,7 +153,7 @@ class Mask(_Parts):
         It is made beside `like`, or in `xp` on `device`; otherwise beside the mask's own data.
         """
         grid = place(self, q_len, kv_len)
-        target = choose_target(like, xp, device, home_of(grid))
+        target = target_for(grid, like, xp, device)
         return backend_for(target.library).build(grid, target)
 
     def additive(
@@ -176,20 +176,18 @@ class Mask(_Parts):
         `dtype` defaults to that of a floating `like`, or else to the library's default float.
         """
         grid = place(self, q_len, kv_len)
-        target = choose_target(like, xp, device, home_of(grid))
+        target = target_for(grid, like, xp, device)
         xp = target.xp
         if dtype is None:
-            floating = like is not None and kind_of(xp, like.dtype) == "real floating"
+            floating = like is not None and kind_in(like) == "real floating"
             dtype = like.dtype if floating else default_dtype(target, "real floating")
-        with entered(target):
-            zero = xp.zeros((), dtype=dtype, device=target.device)
-            if kind_of(xp, zero.dtype) != "real floating":
+        else:
+            with entered(target):
+                zero = xp.zeros((), dtype=dtype, device=target.device)
+            if kind_in(zero) != "real floating":
                 raise TypeError(f"dtype must be floating, got {dtype}; for booleans use .dense")
-            batch = () if grid.batch is None else (grid.batch, 1)
-            zeros = xp.broadcast_to(zero, (*batch, grid.q_len, grid.kv_len))
-        if target.library == "dask":
-            zeros = zeros.rechunk("auto")
-        return backend_for(target.library).apply(zeros, grid, fill_for(xp, zero.dtype, fill), None)
+            dtype = zero.dtype
+        return backend_for(target.library).bias(grid, target, dtype, fill_for(xp, dtype, fill))
 
     def tiles(self, q_len: int, kv_len: int | None = None, *, size: int = 128) -> Array:
         """An int8 summary by tiles of `size` tokens: 0 hidden, 1 mixed or unsure, 2 visible.
@@ -201,7 +199,7 @@ class Mask(_Parts):
         """
         grid, size = place(self, q_len, kv_len), whole_number("size", size, 1)
         target = home_of(grid)
-        on_host = grid.static and all(map(is_host, grid.values))
+        on_host = grid.static and grid.readable
         with entered(target):
             states = Tiles(Vectors(grid, HOST if on_host else target), size, size).all()
             states = states[0, :, :] if grid.batch is None else states[:, None, :, :]
@@ -258,6 +256,11 @@ def home_of(grid: Grid) -> Target:
             return target_of(value)
     home = grid.formula.home
     return Target(home, namespace_named(home), "cpu" if home == "torch" else None) if home else HOST
+
+
+def target_for(grid: Grid, like: Array, xp: Any, device: Any) -> Target:
+    """Where a mask's arrays go, given the caller's `like=`, `xp=` and `device=`."""
+    return choose_target(like, xp, device, home_of(grid) if like is None else HOST)
 
 
 def read_offset(offset: Any) -> tuple[str, Any]:

@@ -71,7 +71,7 @@ def _from_cells(states: np.ndarray, vectors: Vectors, rows: Sequence[int], steps
             return vector[:, queries] if axis == "q" else vector
 
         for state, row in zip(states, rows, strict=True):
-            cells = to_host(cells_at(vectors, cut, row=row))[0]
+            cells = to_host(cells_at(vectors, cut, batch=slice(row, row + 1)))[0]
             cells = np.broadcast_to(cells, (queries.stop - queries.start, grid.kv_len))
             state[band] = pool(np.logical_or, cells, steps)
             state[band] += pool(np.logical_and, cells, steps)

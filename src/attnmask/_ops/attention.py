@@ -36,20 +36,21 @@ def _attention(q: Any, k: Any, v: Any, mask: Mask, scale: float | None, return_l
     (q, library), (k, _), (v, _) = floats("q", q), floats("k", k), floats("v", v)
     same_place("k", k, "q", q)
     same_place("v", v, "q", q)
-    _check_shapes(q.shape, k.shape, v.shape)
-    grid = Grid(*parts, q.shape[-2], k.shape[-2])
-    shape, xp = q.shape, namespace_named(library)
+    shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    _check_shapes(shape, k_shape, v_shape)
+    grid = Grid(*parts, shape[-2], k_shape[-2])
     if grid.batch is not None:
         check_batch(grid, "q", shape, 4)
+    xp = namespace_named(library)
     if not q.dtype == k.dtype == v.dtype:
         dtype = xp.result_type(q.dtype, k.dtype, v.dtype)
         q, k, v = (xp.astype(x, dtype, copy=False) for x in (q, k, v))
-    if len(shape) != 4 or not shape[0] == k.shape[0] == v.shape[0]:
+    if len(shape) != 4 or not shape[0] == k_shape[0] == v_shape[0]:
         q, k, v = (_four_axes(xp, x, shape[:-3]) for x in (q, k, v))
     scale = 1 / math.sqrt(shape[-1]) if scale is None else _checked_scale(scale)
     if scale < 1e-30:  # fused kernels scale after they write -inf, so theirs must be positive
         q, scale = (-q, -scale) if scale < -1e-30 else (q * 0, 1.0)
-    if 0 in q.shape or 0 in k.shape:
+    if 0 in shape or 0 in k_shape:
         output, lse = portable.nothing_seen(q, k, v)
     else:
         output, lse = backend_for(library).attention(q, k, v, grid, scale)
@@ -67,13 +68,14 @@ def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
         problem = "k and v need the same heads and tokens"
     elif len(q) > 2 and q[-3] != k[-3] and (k[-3] == 0 or q[-3] % k[-3] != 0):
         problem = "the heads of k must divide those of q (swap axes if yours are tokens, heads)"
-    elif any(n != 1 and n != m for x in (k, v) for n, m in zip(x[:-3], q[:-3], strict=True)):
+    elif not q[:-3] == k[:-3] == v[:-3] and any(
+        n != 1 and n != m for x in (k, v) for n, m in zip(x[:-3], q[:-3], strict=True)
+    ):
         problem = "the leading axes of k and v must equal those of q, or be 1"
     else:
         return
     raise ValueError(
-        f"q, k and v must be (..., heads, tokens, width), got {tuple(q)}, {tuple(k)} and "
-        f"{tuple(v)}: {problem}"
+        f"q, k and v must be (..., heads, tokens, width), got {q}, {k} and {v}: {problem}"
     )
 
 
@@ -128,8 +130,7 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Ar
             )
     target = target_of(first)
     with entered(target):
-        backend = backend_for("jax") if target.library == "jax" else portable
-        return backend.merge(outputs, lses)  # type: ignore[no-any-return]
+        return backend_for(target.library).merge(outputs, lses)  # type: ignore[no-any-return]
 
 
 def _parts(name: str, parts: Any) -> list[Array]:

@@ -46,6 +46,8 @@ def floats(name: str, x: Any) -> tuple[Array, str]:
 
 def same_place(name: str, x: Any, other: str, reference: Array) -> None:
     """Refuse an array from another library or device than `reference`."""
+    if type(x) is type(reference) is np.ndarray:
+        return
     library, wanted = library_of(x), library_of(reference)
     if library != wanted:
         raise TypeError(

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from attnmask._arrays import Array, choose_target, entered, namespace_named, target_of
+from attnmask._arrays import Array, entered, namespace_named, target_of
 from attnmask._backends import backend_for, portable
 from attnmask._backends.arguments import fill_for
 from attnmask._formula.formula import Formula, Leaves
 from attnmask._formula.leaves import whole_number
 from attnmask._layout.grid import Grid
-from attnmask._masks.mask import Mask, home_of, read_offset, unpack
+from attnmask._masks.mask import Mask, read_offset, target_for, unpack
 from attnmask._masks.patterns import causal
 from attnmask._ops.inputs import check_batch, check_out, floats
 
@@ -47,7 +47,7 @@ def build_causal_mask(
     S = T if S is None else whole_number("S", S, 0)
     formula, leaves = _UNPLACED if offset is None else _causal_at(offset)
     grid = Grid(formula, leaves, T, S)
-    target = choose_target(like, xp, device, home_of(grid))
+    target = target_for(grid, like, xp, device)
     return backend_for(target.library).build(grid, target)
 
 

@@ -4,6 +4,8 @@ CuPy allocates and launches on the current device, whatever its operands, so eve
 makes the input's device current. Launches go to that device's current stream.
 """
 
+import functools
+
 import numpy as np
 
 from attnmask._arrays import Array, Target, entered, target_of
@@ -50,3 +52,5 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
 
 
 attention = stacked.attention  # its caller, which also casts and reshapes, has entered the device
+bias = functools.partial(portable.bias, apply=apply)
+merge = portable.merge

@@ -134,3 +134,4 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
 
 
 merge = jax.jit(portable.merge)
+bias = functools.partial(portable.bias, apply=apply)

@@ -11,7 +11,7 @@ import numpy as np
 
 from attnmask._arrays import HOST, Array
 from attnmask._backends import on_numpy
-from attnmask._backends.walk import draw
+from attnmask._backends.drawing import draw
 from attnmask._layout.grid import Grid
 
 _ALIGNMENT = 64  # JAX copies anything less

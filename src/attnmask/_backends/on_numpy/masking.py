@@ -2,28 +2,47 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from attnmask._arrays import HOST, Array, Target
+from attnmask._backends import portable
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
+from attnmask._backends.drawing import draw
 from attnmask._backends.on_numpy.threads import share, thread_count
-from attnmask._backends.walk import Block, aligned_stencil, cut, draw, fit, paint, unplanned
+from attnmask._backends.walk import Block, cut, fit, paint, unplanned
+from attnmask._layout.diagonals import clipped, diagonal_stencil
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import plans
-from attnmask._layout.stencil import Stencils, clipped, diagonal_stencil
+from attnmask._layout.stencil import Stencils, whole_stencil
 from attnmask._layout.strokes import COPY, FILL, strokes
 
 _SMALL = 1 << 16  # cells that one masked copy covers sooner than a plan does
 _TASK = 1 << 21  # cells in one step of a thread: fewer, and the threads queue for the GIL
+_IN_CACHE = 1 << 17
+_INTEGERS = {size: np.dtype(f"i{size}") for size in (2, 4, 8)}
 
 
 def build(grid: Grid, target: Target) -> Array:
-    size = (grid.q_len, grid.kv_len)
-    if grid.diagonals is not None and 0 < size[0] * size[1] <= _SMALL:
-        return ~diagonal_stencil(*size, *grid.diagonals)
-    out = np.empty(size if grid.batch is None else (grid.batch, 1, *size), dtype=bool)
+    q_len, kv_len = grid.q_len, grid.kv_len
+    if grid.diagonals is not None and q_len > 1 and 0 < q_len * kv_len <= _SMALL:
+        return ~diagonal_stencil(q_len, kv_len, *grid.diagonals)
+    out = np.empty(grid.shape, bool)
     draw(out, grid, target)
+    return out
+
+
+def _bits(number: float, dtype: Any) -> np.ndarray:
+    """A number as the integer with the same bits."""
+    return np.array(number, dtype).view(_INTEGERS[dtype.itemsize])
+
+
+def bias(grid: Grid, target: Target, dtype: Any, fill: float) -> Array:
+    if dtype.itemsize not in _INTEGERS:
+        return portable.bias(grid, target, dtype, fill, apply)
+    out, bits = np.empty(grid.shape, dtype), _bits(fill, dtype)
+    draw(out.view(bits.dtype), grid, target, bits)
     return out
 
 
@@ -56,7 +75,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
             out[..., high + 1 if high >= 0 else 0 :] = fill
         return out
     if unplanned(grid, scores.size) and (diagonals is None or kv_len <= 64):
-        return _select(out, scores, aligned_stencil(grid, HOST, scores.ndim), fill)
+        return _select(out, scores, whole_stencil(grid, HOST, scores.ndim), fill)
     if out is None:
         transposed = not scores.flags.c_contiguous and scores.mT.flags.c_contiguous
         out = np.empty_like(scores, order="K" if transposed else "C")
@@ -74,9 +93,8 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 
 def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
-    """Mask every cell in one go. Where many matrices share a stencil, bit operations win."""
-    size = scores.itemsize
-    if scores.size < 4 * hidden.size + 4096 or size > 8:
+    """Mask every cell. In all but tiny arrays, bit operations in cache are quicker than `where`."""
+    if scores.size <= 8192 or scores.itemsize not in _INTEGERS:
         if out is None:
             return np.where(hidden, scores.dtype.type(fill), scores)
         np.copyto(out, scores)
@@ -85,9 +103,19 @@ def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
     out = np.empty_like(scores) if out is None else out
     if out.strides[-2] < out.strides[-1]:  # transposed: lay the stencil out the same way
         hidden = np.ascontiguousarray(hidden.mT).mT
-    keep = np.subtract(hidden, 1, dtype=f"i{size}")
-    bits = np.bitwise_and(scores.view(keep.dtype), keep, out=out.view(keep.dtype))
-    bits |= ~keep & np.array(fill, scores.dtype).view(keep.dtype)
+    bits, batched = _bits(fill, scores.dtype), hidden.ndim > 2
+    source, target = scores.view(bits.dtype), out.view(bits.dtype)
+    step = max(_IN_CACHE * len(out) // out.size, 1) if out.ndim > 2 else len(out)
+    keep = None if batched else np.subtract(hidden, 1, dtype=bits.dtype)
+
+    def work(starts: Sequence[int]) -> None:
+        for start in starts:
+            rows = slice(start, start + step)
+            part = np.bitwise_xor(source[rows], bits, target[rows])
+            part &= np.subtract(hidden[rows], 1, dtype=bits.dtype) if batched else keep
+            part ^= bits
+
+    share(work, range(0, len(out), step), thread_count(2 * out.size))
     return out
 
 

@@ -18,9 +18,11 @@ from attnmask._layout.grid import Grid
 _CPU = torch.device("cpu")
 
 
-def _on_cpu(x: Array, grid: Grid) -> bool:
-    """Whether the CPU engine can serve: a plain CPU tensor, and a mask that is not on a GPU."""
-    return bool(is_plain_tensor(x) and x.is_cpu and (grid.diagonals or cpu.can_read(grid)))
+def _on_cpu(grid: Grid, *tensors: Array) -> bool:
+    """Whether the CPU engine can serve: plain CPU tensors, and a mask that is not on a GPU."""
+    return bool(
+        is_plain_tensor(*tensors) and tensors[0].is_cpu and (grid.diagonals or grid.readable)
+    )
 
 
 def _sharded() -> Any:
@@ -30,20 +32,23 @@ def _sharded() -> Any:
     return sharded
 
 
-def _defaults_to_cpu() -> bool:
-    """`torch.set_default_device` and `with torch.device(...)` work through a function mode."""
-    return not torch._C._len_torch_function_stack() and torch._C._get_default_device() == "cpu"
+def _draws(grid: Grid, device: Any) -> bool:
+    """Whether the CPU engine can make a mask's array for a device."""
+    if is_traced() or not (grid.diagonals or grid.readable):
+        return False
+    if device is None:  # `set_default_device` and `with torch.device` work through a function mode
+        return not torch._C._len_torch_function_stack() and torch._C._get_default_device() == "cpu"
+    return bool(device == ("cpu" if type(device) is str else _CPU))
 
 
 def build(grid: Grid, target: Target) -> Array:
-    device = target.device
-    if device is None or type(device) is str:
-        on_cpu = device == "cpu" or (device is None and not is_traced() and _defaults_to_cpu())
-    else:
-        on_cpu = device == _CPU
-    if on_cpu and not is_traced() and (grid.diagonals or cpu.can_read(grid)):
-        return cpu.build(grid)
-    return portable.build(grid, target)
+    return cpu.build(grid) if _draws(grid, target.device) else portable.build(grid, target)
+
+
+def bias(grid: Grid, target: Target, dtype: Any, fill: float) -> Array:
+    if _draws(grid, target.device):
+        return cpu.bias(grid, dtype, fill)
+    return portable.bias(grid, target, dtype, fill, apply)
 
 
 def check_out(scores: Array, out: Array) -> None:
@@ -52,7 +57,7 @@ def check_out(scores: Array, out: Array) -> None:
             "out is a leaf tensor that requires grad, which autograd cannot overwrite; "
             "leave out= out, or call this under torch.no_grad()"
         )
-    if not (is_plain_tensor(out) and is_plain_tensor(scores)):
+    if not is_plain_tensor(out, scores):
         if is_dtensor(scores) or is_dtensor(out):
             _sharded().check_out(scores, out)
         return
@@ -70,7 +75,7 @@ def _memory(x: Array) -> Memory:
 
 
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
-    if not _on_cpu(scores, grid):
+    if not _on_cpu(grid, scores):
         if is_dtensor(scores):
             return _sharded().apply(scores, grid, fill, out)
         return (portable.apply if scores.is_cpu else gpu.apply)(scores, grid, fill, out)
@@ -82,7 +87,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
-    if not _on_cpu(scores, grid):
+    if not _on_cpu(grid, scores):
         if is_dtensor(scores):
             return _sharded().softmax(scores, grid, out)
         return (portable.softmax if scores.is_cpu else gpu.softmax)(scores, grid, out)
@@ -90,7 +95,7 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
 
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
-    if _on_cpu(q, grid) and is_plain_tensor(k) and is_plain_tensor(v):
+    if _on_cpu(grid, q, k, v):
         if not autograd.tracked(q, k, v):
             return cpu_attention.forward(q, k, v, grid, scale)
         return autograd.Attention.apply(q, k, v, cpu_attention, grid, scale)  # type: ignore[no-any-return, no-untyped-call]
@@ -102,3 +107,10 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
         return graph.attention(q, k, v, grid, scale)
     with torch.autocast("cpu", enabled=False):
         return portable.attention(q, k, v, grid, scale)
+
+
+def merge(outputs: list[Array], lses: list[Array]) -> tuple[Array, Array]:
+    merged = None
+    if outputs[0].is_cpu and is_plain_tensor(*outputs, *lses):
+        merged = cpu_attention.merge(outputs, lses)
+    return merged or portable.merge(outputs, lses)

@@ -11,7 +11,10 @@ from attnmask._layout.grid import Grid
 
 def tracked(*tensors: Array) -> bool:
     """Whether autograd follows any of the tensors."""
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    for x in tensors:
+        if x is not None and x.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def apply(engine: Any, scores: Array, grid: Grid, fill: float, out: Array) -> Array:

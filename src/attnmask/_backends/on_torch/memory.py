@@ -2,13 +2,16 @@
 
 import ctypes
 import mmap
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from attnmask._arrays import Array
 
 _HUGE = 2 << 20
+_ANY_SIZE: Any = ctypes.c_char * (sys.maxsize // 2)
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
 if _ADVICE is not None:
     _madvise = ctypes.CDLL(None).madvise
@@ -29,7 +32,6 @@ def advised(result: Array) -> Array:
     return result
 
 
-def bools_of(x: Array) -> np.ndarray:
-    """A writable view of a contiguous bool tensor. `.numpy()` would forbid resizing it for good."""
-    memory = (ctypes.c_bool * x.numel()).from_address(x.data_ptr())
-    return np.frombuffer(memory, bool).reshape(x.shape) if x.numel() else np.empty(x.shape, bool)
+def numpy_view(x: Array, shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """A contiguous tensor's memory, while it lives. After `.numpy()` it could not be resized."""
+    return np.ndarray(shape, dtype, _ANY_SIZE.from_address(x.data_ptr()))

@@ -1,7 +1,7 @@
 """The engine for plain CPU tensors. It runs on torch's own threads."""
 
-from attnmask._backends.on_torch.cpu.masking import apply, apply_small, build
-from attnmask._backends.on_torch.cpu.select import CPU, can_read
+from attnmask._backends.on_torch.cpu.building import bias, build
+from attnmask._backends.on_torch.cpu.masking import apply, apply_small
 from attnmask._backends.on_torch.cpu.weights import softmax, softmax_backward
 
-__all__ = ["CPU", "apply", "apply_small", "build", "can_read", "softmax", "softmax_backward"]
+__all__ = ["apply", "apply_small", "bias", "build", "softmax", "softmax_backward"]

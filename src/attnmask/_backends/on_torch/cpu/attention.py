@@ -11,9 +11,17 @@ import torch
 
 from attnmask._arrays import Array, target_of, wide_dtype
 from attnmask._backends import blocks, portable
-from attnmask._backends.on_torch.cpu.bands import NARROW, Biases, alike, bands_of
+from attnmask._backends.on_torch.cpu.bands import (
+    NARROW,
+    Biases,
+    alike,
+    bands_of,
+    is_small,
+    whole_bias,
+)
 from attnmask._backends.on_torch.memory import empty
 from attnmask._backends.walk import places
+from attnmask._layout.cells import EVERY
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import Band, Plan
 from attnmask._layout.vectors import Vectors
@@ -42,18 +50,20 @@ def _flag(grid: Grid) -> bool | None:
     return True if causal and not 192 < grid.q_len < 2048 else None
 
 
-def _finite(*tensors: Array) -> bool:
-    return all(math.isfinite(x.sum(dtype=wide_dtype(torch, x.dtype))) for x in tensors)
+def _finite(x: Array) -> bool:
+    return math.isfinite((x.sum() if x.itemsize > 2 else x.sum(dtype=torch.float32)).item())
 
 
 def forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
     widths, flag = (q.shape[3], v.shape[3]), _flag(grid)
     width = max(widths)
     inputs = _for_kernel(q, width), _for_kernel(k, width), _for_kernel(v, width)
-    if flag is None:
-        output, lse = _banded_forward(*inputs, grid, scale)
-    else:
+    if flag is not None:
         output, lse = _FORWARD(*inputs, 0.0, flag, scale=scale)
+    elif is_small(q, grid):
+        output, lse = _biased(*inputs, whole_bias(q, grid), scale)
+    else:
+        output, lse = _banded_forward(*inputs, grid, scale)
     if width > widths[1]:
         output = output[..., : widths[1]].contiguous()
     # In half precision the kernel gives zeros for a score of +inf, which only the lse then shows.
@@ -63,13 +73,18 @@ def forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Arr
         return portable.attention(q, k, v, grid, scale)
 
 
+def _biased(q: Array, k: Array, v: Array, bias: Array, scale: float) -> tuple[Array, Array]:
+    output, lse = _FORWARD(q, k, v, attn_mask=bias, scale=scale)
+    if bias is not None and not lse.all():  # the kernel gives an empty row an lse of 0
+        lse.masked_fill_(bias.amax(-1) == -math.inf, -math.inf)
+    return output, lse
+
+
 def _banded_forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
     biases, bands = Biases(q, grid), list(bands_of(q, grid, 32 if grid.diagonals else 64))
 
     def attend(q: Array, k: Array, v: Array, plan: Plan, band: Band) -> tuple[Array, Array]:
-        bias, idle = biases.of(plan, band)
-        output, lse = _FORWARD(q, k, v, attn_mask=bias, scale=scale)
-        return output, lse if idle is None else lse.masked_fill_(idle, -math.inf)
+        return _biased(q, k, v, biases.of(plan, band), scale)
 
     def live(x: Array, band: Band) -> Array:
         return portable.gather(torch, x, band.live) if band.dead else x
@@ -84,7 +99,7 @@ def _banded_forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> t
         if not band.live:
             output[index], lse[index] = 0, -math.inf
         elif len(run) == 1:
-            keys, values = (live(x if plan.row is None else x[batch], band) for x in (k, v))
+            keys, values = (live(x if batch is EVERY else x[batch], band) for x in (k, v))
             output[index], lse[index] = attend(q[index], keys, values, plan, band)
         else:  # overlapping views make the bands a batch
             height, span = (
@@ -120,7 +135,7 @@ def backward(
         width = max(q.shape[3], v.shape[3])
         padded = [_for_kernel(x, width) for x in (q, k, v, output, d_output)]
         grads = _fused_backward(padded, lse.masked_fill(lse == -math.inf, 0), grid, scale)
-        if _flag(grid) is not None or _finite(*grads):
+        if _flag(grid) is not None or all(map(_finite, grads)):
             return [g[..., : x.shape[3]].to(x.dtype) for g, x in zip(grads, (q, k, v), strict=True)]
     target = target_of(q)
     vectors, terms = (
@@ -129,7 +144,7 @@ def backward(
     )
 
     def block(index: Any, keys: Array, values: Array, plan: Plan, band: Band) -> Any:
-        visible, rows = portable.band_cells(vectors, band, plan.row), [x[index] for x in terms]
+        visible, rows = portable.band_cells(vectors, band, plan.batch), [x[index] for x in terms]
         return blocks.attend_backward(target.xp, q[index], keys, values, visible, scale, rows)
 
     with torch.autocast("cpu", enabled=False):
@@ -144,7 +159,7 @@ def _fused_backward(tensors: list[Array], lse: Array, grid: Grid, scale: float) 
 
     def block(index: Any, keys: Array, values: Array, plan: Plan, band: Band) -> Any:
         saved = (q[index], keys, values, output[index], lse[index])
-        bias, _ = biases.of(plan, band)
+        bias = biases.of(plan, band)
         return _BACKWARD(d_output[index], *saved, 0.0, False, attn_mask=bias, scale=scale)
 
     return _accumulate(q, k, v, grid, block)
@@ -167,3 +182,20 @@ def _accumulate(q: Array, k: Array, v: Array, grid: Grid, block: Any) -> list[Ar
             d_k[batch, :, columns].add_(d_keys[:, :, at])
             d_v[batch, :, columns].add_(d_values[:, :, at])
     return [d_q, d_k, d_v]
+
+
+def merge(outputs: list[Array], lses: list[Array]) -> tuple[Array, Array] | None:
+    """Parts joined two at a time, each pair in one pass. None unless all rows have keys in all."""
+    output, lse = outputs[0], lses[0]
+    if (
+        len(outputs) < 2
+        or output.itemsize < 4
+        or any(x.dtype != output.dtype for x in outputs + lses)
+    ):
+        return None
+    for other, other_lse in zip(outputs[1:], lses[1:], strict=True):
+        gap = other_lse - lse
+        if not _finite(gap.detach()):
+            return None
+        output, lse = output.lerp(other, gap.sigmoid_().unsqueeze(-1)), lse.logaddexp(other_lse)
+    return output, lse

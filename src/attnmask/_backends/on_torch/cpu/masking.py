@@ -1,4 +1,4 @@
-"""Building masks and applying them to CPU tensors."""
+"""Applying masks to CPU tensors."""
 
 import math
 from typing import Any
@@ -6,27 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnmask._arrays import Array, lasting_tensor
+from attnmask._arrays import Array
 from attnmask._backends.on_torch.cpu.select import (
     CPU,
     Brush,
+    Selector,
     cached,
-    clamp_bounds,
-    diagonal_bounds,
+    diagonal_selector,
     hidden_cells,
+    selector,
 )
-from attnmask._backends.on_torch.memory import advised, bools_of, empty
-from attnmask._backends.walk import (
-    aligned_stencil,
-    cut,
-    draw,
-    paint,
-    unplanned,
-)
+from attnmask._backends.on_torch.memory import empty
+from attnmask._backends.walk import cut, paint, unplanned
 from attnmask._layout.cache import CACHE
+from attnmask._layout.diagonals import clipped
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import plans
-from attnmask._layout.stencil import Stencils, clipped, diagonal_line
+from attnmask._layout.stencil import Stencils, whole_stencil
 from attnmask._layout.strokes import COPY, FILL, strokes
 
 _SMALL = 1 << 15  # cells that one masked_fill covers sooner than a plan does
@@ -36,25 +32,6 @@ def _minus_inf(dtype: Any) -> Array:
     """`where` takes a tensor sooner than a number."""
     with torch.inference_mode(False):
         return torch.full((), -math.inf, dtype=dtype, device="cpu")
-
-
-def _upside_down(rows: int, columns: int, low: int, high: int) -> Array:
-    """A view of one line: strides cannot be negative, so its rows are in reverse order."""
-    return lasting_tensor(diagonal_line(rows, columns, low, high)).as_strided(
-        (rows, columns), (1, 1)
-    )
-
-
-def build(grid: Grid) -> Array:
-    q_len, kv_len, diagonals = grid.q_len, grid.kv_len, grid.diagonals
-    if diagonals is not None and 0 < q_len * kv_len <= _SMALL:
-        return cached(hidden_cells, q_len, kv_len, *diagonals).logical_not()
-    if diagonals is not None and 0 < q_len * kv_len <= 1 << 24:
-        return cached(_upside_down, q_len, kv_len, *diagonals).flip(0).contiguous()
-    shape = (q_len, kv_len) if grid.batch is None else (grid.batch, 1, q_len, kv_len)
-    out = advised(torch.empty(shape, dtype=torch.bool, device="cpu"))
-    draw(bools_of(out), grid, CPU)
-    return out
 
 
 def apply_small(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
@@ -78,7 +55,7 @@ def apply_small(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     if diagonals:
         hidden = cached(hidden_cells, q_len, kv_len, *diagonals)
     else:
-        hidden = torch.from_numpy(aligned_stencil(grid, CPU, scores.ndim))
+        hidden = torch.from_numpy(whole_stencil(grid, CPU, scores.ndim))
     if out is None:
         return torch.where(
             hidden, cached(_minus_inf, scores.dtype) if fill == -math.inf else fill, scores
@@ -110,18 +87,18 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 
 def _select(out: Array, scores: Array, grid: Grid, fill: float) -> Array:
-    """Mask every cell in one go. Making bounds pays only where several matrices share them."""
+    """Mask every cell in one go. Making a selector pays only where several matrices share it."""
     key = grid.key
     key = key and (key, scores.ndim, scores.dtype, fill.hex())
-    bounds = CACHE.get(key)
-    if bounds is None:
-        hidden = aligned_stencil(grid, CPU, scores.ndim)
-        if scores.numel() < 4 * hidden.size:
+    chosen = CACHE.get(key)
+    if chosen is None:
+        hidden = whole_stencil(grid, CPU, scores.ndim)
+        if scores.numel() < 3 * hidden.size:
             value = scores.new_full((), fill)
             return torch.where(torch.from_numpy(hidden), value, scores.detach(), out=out)
-        bounds = clamp_bounds(hidden, scores.dtype, fill.hex())
-        CACHE.keep(key, bounds, bounds.nbytes + grid.key_bytes)
-    torch.clamp(scores.view(bounds.dtype), *bounds.unbind(), out=out.view(bounds.dtype))
+        chosen = selector(hidden, scores.dtype, fill.hex())
+        CACHE.keep(key, chosen, chosen.nbytes + grid.key_bytes)
+    chosen.select(scores, out)
     return out
 
 
@@ -143,24 +120,23 @@ def _apply_strokes(out: Array, scores: Array, low: int, high: int, fill: float) 
         elif action == FILL:
             part.fill_(fill)
         else:
-            bounds = cached(diagonal_bounds, stencil, dtype, fill.hex())
-            part.view(bounds.dtype).clamp_(*bounds.unbind())
+            cached(diagonal_selector, stencil, dtype, fill.hex()).select(part, part)
 
 
-def _skewed_bounds(size: int, dtype: Any, fill: str) -> Array:
-    bounds = clamp_bounds(np.arange(2 * size) < size - 1, dtype, fill)
-    return bounds.as_strided((2, size - 1, size + 1), (2 * size, 1, 1))
+def _skewed_selector(size: int, dtype: Any, fill: str) -> Selector:
+    *line, nbytes = selector(np.arange(2 * size) < size - 1, dtype, fill)
+    keep, fills = (x.as_strided((size - 1, size + 1), (1, 1)) for x in line)
+    return Selector(keep, fills, nbytes)
 
 
 def _apply_skewed(out: Array, scores: Array, count: int, size: int, fill: float) -> None:
     """A causal square in one operation, since several would pass cached rows between cores.
 
     Read from its second cell in rows of `size + 1`, cell (i, j) is hidden when `i + j < size - 1`.
-    Bounds that depend on `i + j` alone are a view of one line.
+    A selector that depends on `i + j` alone is a view of one line.
     """
-    low, high = cached(_skewed_bounds, size, out.dtype, fill.hex()).unbind()
-    out, scores, cells = out.view(low.dtype), scores.view(low.dtype), size * size
+    cells = size * size
     view = ((count, size - 1, size + 1), (cells, size + 1, 1))
     rest = [x.as_strided(*view, x.storage_offset() + 1) for x in (scores, out)]
-    torch.clamp(rest[0], low, high, out=rest[1])
+    cached(_skewed_selector, size, out.dtype, fill.hex()).select(*rest)
     out.as_strided((count,), (cells,)).copy_(scores.as_strided((count,), (cells,)))
