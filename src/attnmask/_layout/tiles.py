@@ -13,7 +13,8 @@ from attnmask._layout.cells import COMPARE, EVERY, cells_at
 from attnmask._layout.vectors import Vectors, is_host
 
 HIDDEN, MIXED, VISIBLE = 0, 1, 2
-_CHUNK = 1 << 19  # tiles that NumPy judges at a time, which keeps its temporaries in cache
+_FEW = 1 << 17  # tiles that NumPy judges in one step
+_BAND = 128  # rows of tiles that it judges together, if there are more
 
 
 def _reduce_tiles(xp: Any, reduce: Any, x: Array, size: int) -> Array:
@@ -45,7 +46,7 @@ class Tiles:
         self.sizes = {"q": height, "k": width}
         self.shape = (-(-grid.q_len // height), -(-grid.kv_len // width))
         self._instructions = instructions or grid.instructions
-        self._ranges: dict[int, tuple[Array, Array]] = {}
+        self._ranges: dict[Any, tuple[Array, Array]] = {}
         self._dense: dict[int, Array] = {}
         self._mixed, self._visible = self._constant(MIXED), self._constant(VISIBLE)
 
@@ -61,21 +62,27 @@ class Tiles:
     def _ends(self, index: int) -> tuple[Array, Array]:
         """A side's least and greatest value in each tile. Plain positions need no vector."""
         grid, (axis, steps) = self.vectors.grid, self.vectors.sides[index]
-        start, size = grid.start(axis), self.sizes[axis]
-        if steps or start is None or self.xp is not np:
-            return _extremes(self.xp, self.vectors.side(index), size)
-        stop = start + (grid.q_len if axis == "q" else grid.kv_len)
-        first = np.arange(start, stop, size, dtype=np.int32)[None]
-        return first, np.minimum(first + (min(size, stop - start) - 1), stop - 1)
+        size, length = self.sizes[axis], grid.q_len if axis == "q" else grid.kv_len
+        start = grid.start(axis) if self.xp is np else None
+        key = index if start is None else (steps, start, length, size)  # queries and keys may share
+        if key not in self._ranges:
+            if start is None or steps:
+                self._ranges[key] = _extremes(self.xp, self.vectors.side(index), size)
+            else:
+                first = np.arange(start, start + length, size, dtype=np.int32)[None]
+                last = np.minimum(first + (min(size, length) - 1), start + length - 1)
+                self._ranges[key] = first, last
+        return self._ranges[key]
 
-    def _range(self, index: int, rows: slice, columns: Any) -> list[Array]:
+    def _range(self, index: int, rows: slice, columns: Any) -> tuple[Array, Array]:
         axis = self.vectors.sides[index][0]
         if not axis:
-            return [self.vectors.side(index)[:, :, None]] * 2
-        if index not in self._ranges:
-            self._ranges[index] = self._ends(index)
-        ends = self._ranges[index]
-        return [x[:, rows][:, :, None] if axis == "q" else x[:, columns][:, None, :] for x in ends]
+            value = self.vectors.side(index)[:, :, None]
+            return value, value
+        low, high = self._ends(index)
+        if axis == "q":
+            return low[:, rows, None], high[:, rows, None]
+        return low[:, None, columns], high[:, None, columns]
 
     def _dense_states(self, term: tuple[Any, ...]) -> Array:
         if term[1] not in self._dense:
@@ -121,7 +128,16 @@ class Tiles:
             return result
         if self.vectors.target.library != "numpy":
             return result + self.states()
-        step = max(1, _CHUNK // (shape[0] * shape[2]))
-        for start in range(0, shape[1], step):
-            result[:, start : start + step] = self.states(slice(start, start + step))
+        if result.size <= _FEW or shape[1] <= _BAND:
+            result[...] = self.states()
+            return result
+        # A tall tile that is hidden or visible settles all the tiles in it.
+        tall = Tiles(self.vectors, self.sizes["q"] * _BAND, self.sizes["k"], self._instructions)
+        for band, states in enumerate(tall.all().swapaxes(0, 1)):
+            rows = slice(band * _BAND, (band + 1) * _BAND)
+            result[:, rows] = states[:, None]
+            (unsure,) = (states == MIXED).any(0).nonzero()
+            if len(unsure):
+                columns = slice(unsure[0], unsure[-1] + 1)
+                result[:, rows, columns] = self.states(rows, columns)
         return result

@@ -14,6 +14,7 @@ from attnmask._layout.tiles import MIXED, VISIBLE, Tiles
 from attnmask._layout.vectors import Vectors, is_host
 
 _LEAST_TOKENS = 2048
+_LISTED = np.array([[MIXED], [VISIBLE]], np.int8)
 
 
 def block_mask(grid: Grid, device: Any, size: tuple[int, int] = (128, 128)) -> BlockMask:
@@ -46,41 +47,35 @@ def _lists(states: torch.Tensor) -> Iterator[torch.Tensor]:
 def _lists_on_host(states: np.ndarray) -> Iterator[torch.Tensor]:
     """The same without a sort. Entries past a row's count, which no kernel uses, are any column."""
     for view in (states, np.ascontiguousarray(states.mT)):
-        edges = np.arange(0, view.size + 1, view.shape[-1])
-        mixed, full = (_entries(view == state, edges) for state in (MIXED, VISIBLE))
+        size, width = view.size, view.shape[-1]
+        found = (view.reshape(-1) == _LISTED).reshape(-1).nonzero()[0]  # the mixed, then the full
+        edges = np.arange(0, 2 * size + 1, width)
+        before = found.searchsorted(edges)
+        counts = before[1:] - before[:-1]
         # Filling the tables is the main cost, so where both lists fit one row they share it.
-        gap = int(mixed[0].max(initial=0))
-        gap = gap if gap + full[0].max(initial=0) <= view.shape[-1] else view.size
-        memory = np.zeros(view.size + gap, np.int32)
-        for start, (counts, slots, columns) in ((0, mixed), (gap, full)):
-            indices = memory[start : start + view.size]
-            indices[slots] = columns
-            yield torch.from_numpy(counts.astype(np.int32).reshape(view.shape[:-1]))
-            yield torch.from_numpy(indices.reshape(view.shape))
+        gap, most = counts.reshape(2, -1).max(axis=1, initial=0).tolist()
+        gap = gap if gap + most <= width else size
+        found -= edges[:-1].repeat(counts)
+        edges[size // width :] += gap - size  # now where each list starts in `memory`
+        memory = np.zeros(size + gap, np.int32)
+        memory[np.arange(len(found)) + (edges - before)[:-1].repeat(counts)] = found
+        counts = counts.astype(np.int32).reshape(2, *view.shape[:-1])
+        for numbers, start in zip(counts, (0, gap), strict=True):
+            yield torch.from_numpy(numbers)
+            yield torch.from_numpy(memory[start : start + size].reshape(view.shape))
 
 
-def _entries(chosen: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's number of chosen tiles, and each one's slot in the flat table and its column."""
-    found = chosen.reshape(-1).nonzero()[0]
-    before = found.searchsorted(edges)
-    counts = before[1:] - before[:-1]
-    slots = np.arange(len(found)) + (edges - before)[:-1].repeat(counts)
-    return counts, slots, found - edges[:-1].repeat(counts)
+def _table(x: Array, dtype: torch.dtype, least: int = 1) -> torch.Tensor:
+    """A new contiguous tensor: a compiled graph guards on strides, and on which inputs alias.
 
-
-def _tensor(x: Array, dtype: torch.dtype) -> torch.Tensor:
-    """A new contiguous tensor: a compiled graph guards on strides, and on which inputs alias."""
-    if not isinstance(x, torch.Tensor):  # host data was checked to fit 32 bits
-        wanted = bool if dtype is torch.bool else np.int32
-        return torch.from_numpy(np.require(x, wanted, ["C", "W"]))
-    return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
-
-
-def _static(table: torch.Tensor, least: int) -> torch.Tensor:
-    """A CPU table, padded to powers of two so that a few static shapes serve all lengths.
-
+    On a CPU it is padded to powers of two, so that a few static shapes serve all lengths:
     Inductor's CPU kernel fails to compile, for some symbol names, if such a table is dynamic.
     """
+    x = x[0] if x.shape[0] == 1 else x
+    if isinstance(x, torch.Tensor):
+        table = x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    else:  # host data was checked to fit 32 bits
+        table = torch.from_numpy(np.array(x, bool if dtype is torch.bool else np.int32, order="C"))
     if not (table.ndim and table.is_cpu and is_plain_tensor(table)):
         return table
     sizes = [*table.shape[:-1], max(table.shape[-1], least)]
@@ -116,11 +111,6 @@ def _mask_mod(vectors: Vectors) -> Callable[..., torch.Tensor]:
     grid = vectors.grid
     tables: dict[str, torch.Tensor] = {}
 
-    def store(name: str, x: Array, dtype: torch.dtype, least: int = 1) -> str:
-        if name not in tables:
-            tables[name] = _static(_tensor(x[0] if x.shape[0] == 1 else x, dtype), least)
-        return name
-
     def side(index: int) -> _Read:
         axis, how = vectors.sides[index][0], _how(vectors, index)
         if how == "index":
@@ -128,15 +118,17 @@ def _mask_mod(vectors: Vectors) -> Callable[..., torch.Tensor]:
         twin = ("k", vectors.sides[index][1])  # queries and keys in the same places share a table
         if axis and not grid.formula.placement and grid.code.relates and twin in vectors.sides:
             index = vectors.sides.index(twin)
-        name, values = f"side{index}", vectors.side(index)
-        if how == "vector":
-            return _Read(axis, how, store(name, values, torch.int64, _LEAST_TOKENS))
-        return _Read(axis, how, store(name, values[:, 0], torch.int64))
+        name = f"side{index}"
+        if name not in tables and how == "vector":
+            tables[name] = _table(vectors.side(index), torch.int64, _LEAST_TOKENS)
+        elif name not in tables:
+            tables[name] = _table(vectors.side(index)[:, 0], torch.int64)
+        return _Read(axis, how, name)
 
     def term(kind: str, what: Any, left: int, right: int) -> tuple[Any, ...]:
         if kind == "dense":
-            table = vectors.leaf(what)
-            what = store(f"dense{what}", table if table.ndim == 3 else table[None], torch.bool)
+            table, what = vectors.leaf(what), f"dense{what}"
+            tables[what] = _table(table if table.ndim == 3 else table[None], torch.bool)
         return (kind, what, side(left), side(right))
 
     code = tuple([i if isinstance(i, str) else term(*i) for i in grid.instructions])
