@@ -31,11 +31,11 @@ def read_tokens(name: str, tokens: Any, length: int, row: int) -> list[Any] | No
     """One label per token, from a sequence or array that may have a batch axis."""
     if tokens is None:
         return None
-    labels: Any = to_host(tokens).tolist() if library_of(tokens) else tokens
-    if not isinstance(labels, Iterable):
-        raise TypeError(f"{name} must be a list or array of labels, got {type(labels).__name__}")
-    labels = list(labels)
-    if labels and (isinstance(labels[0], list | tuple) or getattr(labels[0], "ndim", 0)):
+    given = to_host(tokens).tolist() if library_of(tokens) else tokens
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{name} must be a list or array of labels, got {type(given).__name__}")
+    labels: list[Any] = list(given)
+    if labels and (isinstance(labels[0], list | tuple) or getattr(labels[0], "ndim", 0) > 0):
         if 1 < len(labels) <= row:
             raise ValueError(f"{name} has {len(labels)} rows but batch row {row} is drawn")
         return read_tokens(name, labels[row % len(labels)], length, 0)
