@@ -6,7 +6,7 @@ import numpy as np
 
 from attnmask._arrays import Array, entered, kind_of, library_of, target_of
 from attnmask._formula.leaves import read_array, whole_number, with_axes
-from attnmask._formula.terms import K, Q, Rule
+from attnmask._formula.terms import Data, K, Q, Rule
 from attnmask._masks.define import data_from, pattern
 from attnmask._masks.mask import Mask
 
@@ -22,8 +22,8 @@ def from_dense(array: Any, *, convention: str, heads: int | None = None) -> Mask
 
     `convention` says what the array means, and is never guessed: "visible" (True or 1 may attend:
     SDPA, JAX), "hidden" (True or 1 may not: `nn.MultiheadAttention`) or "additive" (0 may attend,
-    -1000 or less may not). A single row, as in `(batch, 1, 1, kv)`, serves every query. For a
-    `(batch, tokens)` padding mask, use `key_padding`.
+    -1000 or less may not). A single row, as in `(batch, 1, 1, kv)`, serves every query, and a
+    single column every key. For a `(batch, tokens)` padding mask, use `key_padding`.
     """
     if convention not in ("visible", "hidden", "additive"):
         raise ValueError(
@@ -43,13 +43,20 @@ def from_dense(array: Any, *, convention: str, heads: int | None = None) -> Mask
     )
     with entered(target_of(values)):
         visible = _one_head(_visible(values, convention), heads)
-        shown = data_from(visible[:, None, :, :] if visible.ndim == 3 else visible, array)
-        if visible.shape[-2] == 1:
-            rule = data_from(visible[..., 0, :])[K] == 1
-        else:
-            table = shown if visible.ndim == 2 else data_from(visible)
-            rule = Rule(("dense", table, Q.then("rows", table).side, K.then("cols", table).side))
-    return pattern("from_dense", rule, shown, convention="visible")
+        table = data_from(visible, array)
+        rule = _rule(visible, table)
+    one_head: dict[str, Any] = {"heads": 1} if visible.ndim == 3 else {}
+    return pattern("from_dense", rule, table, convention="visible", **one_head)
+
+
+def _rule(visible: Array, table: Data) -> Rule:
+    """An axis of length 1 broadcasts, which leaves flags on the keys or on the queries."""
+    rows, columns = visible.shape[-2:]
+    if rows == 1:
+        return data_from(visible[..., 0, :])[K.clip(0, 0) if columns == 1 else K] == 1
+    if columns == 1:
+        return data_from(visible[..., 0])[Q.then("rows", table)] == 1
+    return Rule(("dense", table, Q.then("rows", table).side, K.then("cols", table).side))
 
 
 def _visible(values: Array, convention: str) -> Array:
@@ -64,8 +71,8 @@ def _visible(values: Array, convention: str) -> Array:
     if kind == "bool":
         return values if convention == "visible" else ~values
     additive = convention == "additive"
-    fits = (values == 0) | (values <= _WEAKEST_FILL if additive else values == 1)
-    visible = values == (1 if convention == "visible" else 0)
+    zero, other = values == 0, values <= _WEAKEST_FILL if additive else values == 1
+    fits, visible = zero | other, other if convention == "visible" else zero
     if not isinstance(values, np.ndarray):
         return visible & xp.all(fits)
     if fits.all():
