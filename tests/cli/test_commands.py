@@ -60,6 +60,11 @@ def test_show(run):
     assert run("show", "causal().at(offset='end')", "1", "3") == (0, "# # #\n", "")
 
 
+def test_show_takes_its_size_from_the_data(run):
+    assert run("show", "same_document([0, 0, 1])") == (0, "# # .\n# # .\n. . #\n", "")
+    assert run("show", "sliding_window(8)") == run("show", "sliding_window(8)", "16")
+
+
 @pytest.mark.parametrize(
     "mask",
     [

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from attnmask._cli.expression import parse_mask
+from attnmask._masks.mask import Mask, place
+from attnmask._masks.notebook import USUAL_TOKENS, fitting_size
 
 EXIT_CODES = {"ok": 0, "leak": 1, "inconclusive": 2, "error": 2}
 
@@ -32,12 +34,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show(given: argparse.Namespace) -> str:
-    mask, q_len, kv_len = parse_mask(given.mask), given.q_len, given.kv_len or given.q_len
+    mask = parse_mask(given.mask)
+    q_len, kv_len = (given.q_len, given.kv_len) if given.q_len else _usual_size(mask)
     if given.plot:
         _plotting(given.plot).mask(mask, q_len, kv_len).savefig(given.plot)
     else:
         print(mask.show(q_len, kv_len))
     return "ok"
+
+
+def _usual_size(mask: Mask) -> tuple[int, int]:
+    try:
+        place(mask, USUAL_TOKENS)
+    except ValueError:  # its data or its positions have another length
+        return fitting_size(mask)
+    return USUAL_TOKENS, USUAL_TOKENS
 
 
 def _check(given: argparse.Namespace) -> str:
@@ -103,7 +114,9 @@ def _parser() -> argparse.ArgumentParser:
     show = commands.add_parser("show", parents=[common], help="print a mask as a grid")
     show.set_defaults(run=_show, json=False)
     show.add_argument("mask", help='an expression such as "causal() & same_chunk(4)"')
-    show.add_argument("q_len", type=count, nargs="?", default=16, help="queries (default 16)")
+    show.add_argument(
+        "q_len", type=count, nargs="?", help="queries (default: 16, or as the data says)"
+    )
     show.add_argument("kv_len", type=count, nargs="?", help="keys (default: as many)")
 
     check = commands.add_parser(

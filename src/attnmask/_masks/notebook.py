@@ -16,7 +16,7 @@ from attnmask._masks.overview import overview
 COLOURS = ("#e4e4e4", "#74b3dc", "#005c94")  # by state; they differ in lightness as well as in hue
 
 _ENTRIES, _BATCH_ROWS, _CHARACTERS, _PIXELS = 64, 4, 500, 192
-_USUAL_TOKENS, _MOST_TOKENS = 16, 1 << 21
+USUAL_TOKENS, _MOST_TOKENS = 16, 1 << 21
 
 
 def html(mask: Mask) -> str:
@@ -81,7 +81,7 @@ def fitting_size(mask: Mask) -> tuple[int, int]:
         return (kv_len if q is None else q.shape[-1]), kv_len
     if formula.placement == "offset":
         offset = _greatest(values[0])
-        kv_len = known or max(scale, offset + _USUAL_TOKENS // 2)
+        kv_len = known or max(scale, offset + USUAL_TOKENS // 2)
         return max(1, covered.get("q", kv_len) - offset), kv_len
     kv_len = scale if known is None else known
     return -(-kv_len // 4) if formula.placement == "end" else covered.get("q", kv_len), kv_len
@@ -109,7 +109,7 @@ def _spans(program: Any, values: list[Any]) -> tuple[dict[str, int], int]:
         for op, x in steps
         if op in ("value", "const", "add", "div", "mod")
     ]
-    scale = max([_USUAL_TOKENS, *[min(4 * size, _MOST_TOKENS) for size in sizes if size < LIMIT]])
+    scale = max([USUAL_TOKENS, *[min(4 * size, _MOST_TOKENS) for size in sizes if size < LIMIT]])
     return longest | covered, scale
 
 
