@@ -150,6 +150,13 @@ def test_leak_that_only_large_values_trigger(xp, model):
     assert report.leaks and all(query < key for query, key in report.leaks)
 
 
+def test_a_weak_fill_is_found_although_some_probes_only_just_beat_it():
+    model = attention(CAUSAL, fill=-1e4)
+    for seed in range(200):
+        x = normal(1 + seed % 2, T, WIDTH, seed=seed).astype(np.float32)
+        assert am.check_causal(model, x, seed=seed).verdict == "leak"
+
+
 def test_leak_through_a_relu_between_neighbours():
     for key in range(1, 40):
 

@@ -15,7 +15,7 @@ from attnmask._check.meter import Meter
 from attnmask._check.signatures import Faint, classify, is_confined, is_steady
 from attnmask._check.subject import Subject
 from attnmask._check.trial import Inconclusive, Trial
-from attnmask._check.values import Source
+from attnmask._check.values import Source, Style
 
 FLOAT64_NOISE = 1e-12
 FLOAT32_NOISE = 2.0**-17
@@ -33,6 +33,7 @@ class Judge:
         # Outside torch, only a float64 input widens the arithmetic.
         self.can_widen = subject.uses_torch or not source.are_ids
         self.warmed_up = False
+        self.unsteady: Style | None = None  # the values that last gave an unsteady change
         self.doubt: str | None = None
 
     def convicts(self, trial: Trial) -> Meter | None:
@@ -142,10 +143,16 @@ class Judge:
         return True
 
     def _survives(self, trial: Trial, meter: Meter) -> bool:
-        """False, and those values are retired, if large ones merely drowned the arithmetic."""
+        """False if large values may merely have drowned the arithmetic.
+
+        They are retired the second time, since a leak that only just beats a weak fill is as
+        unsteady as rounding.
+        """
         if trial.style.gain == 1 or is_steady(trial, meter, self.source):
             return True
-        self.source.retire(trial.style)
+        if self.unsteady is trial.style:
+            self.source.retire(trial.style)
+        self.unsteady = trial.style
         return False
 
     def _tolerate(self, trial: Trial, meter: Meter, level: float) -> None:
