@@ -42,12 +42,16 @@ for cut in range(1, {0}):
     assert (model(other)[:, :cut] == before[:, :cut]).all()
 """
 BUILT = "import numpy as np, factory\nmodel = factory.build()"
-PRETRAINED = """
+SAVE_MODEL = """
+from transformers import GPT2Config, GPT2LMHeadModel
+GPT2LMHeadModel(GPT2Config(n_embd=256, n_layer=4, n_head=4)).save_pretrained("saved")
+"""
+LOADED = """
 import numpy as np, torch, transformers
-network = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+network = transformers.AutoModelForCausalLM.from_pretrained("saved")
 model = torch.no_grad()(lambda ids: network(torch.asarray(ids)).logits)
 """
-# The words after `attnmask`, and the peer's program.
+# The words after `attnmask`, the peer's program, and maybe one that prepares for both.
 COMMANDS = [
     ("show sliding_window(8) 16", DENSE.format(16) + PRINT.format(1)),
     ("show sliding_window(8) 8192", DENSE.format(8192) + PRINT.format(256)),
@@ -58,10 +62,10 @@ PLOT_COMMANDS = [
     (f"show sliding_window(8) {length} --plot mask.png", DENSE.format(length) + SAVE)
     for length in (16, 2048)
 ]
-MODEL_COMMANDS = [("check distilbert/distilgpt2 --length 24", PRETRAINED + PROBE.format(24))]
+MODEL_COMMANDS = [("check saved", LOADED + PROBE.format(32), SAVE_MODEL)]
 
 
-def command(words, program):
+def command(words, program, setup=""):
     compileall.compile_dir(Path(am.__file__).parent, quiet=1)  # as an installer does
     folder = tempfile.TemporaryDirectory()
     Path(folder.name, "factory.py").write_text(FACTORY)
@@ -70,6 +74,7 @@ def command(words, program):
         arguments = [sys.executable, *arguments]
         subprocess.run(arguments, cwd=folder.name, capture_output=True, check=True)
 
+    python("-c", setup)
     ours = partial(python, "-m", "attnmask", *words.split())
     return Case(ours, {"script": partial(python, "-c", program)}, tolerance=None)
 
@@ -134,5 +139,5 @@ def cases(backend):
         for kind in ("notebook view", "plot.mask", "plot.weights", "plot.report"):
             for length in (16, 2048):
                 yield f"{kind} {length}", partial(picture, kind, length)
-    for words, program in commands:
-        yield f"attnmask {words}", partial(command, words, program)
+    for words, *programs in commands:
+        yield f"attnmask {words}", partial(command, words, *programs)
