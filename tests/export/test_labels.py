@@ -56,6 +56,14 @@ def test_narrow_ids_widen(xp, dtype):
     assert xp.read(labels).tolist() == [201, -99999]
 
 
+@pytest.mark.needs("torch")
+def test_labels_of_transposed_ids_can_be_flattened_for_a_loss():
+    import torch
+
+    labels = am.next_token_labels(torch.arange(12).view(4, 3).T, am.causal())
+    assert labels.view(-1).tolist() == [3, 6, 9, X, 4, 7, 10, X, 5, 8, 11, X]
+
+
 @pytest.mark.parametrize("ids", [[], [7]])
 def test_nothing_to_predict(ids):
     assert am.next_token_labels(ids, am.causal()).tolist() == [X] * len(ids)

@@ -236,6 +236,17 @@ def test_a_static_cache_whose_counter_cannot_be_read(name, monkeypatch):
     assert_alone(torch.cat(steps, dim=1)[0, 3:], model, IDS[0, 3:])
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gemma3_text"])
+def test_the_operations_that_a_gpu_runs_give_the_same(name, monkeypatch):
+    def exported():
+        masks = [mask for mask, _ in square(12, 2, formulas=8)]
+        return [to_transformers(mask, load(name), IDS) for mask in masks]
+
+    expected = exported()
+    monkeypatch.setattr("attnmask.export._step.workplace", lambda grid, like, target: target)
+    torch.testing.assert_close(exported(), expected, atol=0, rtol=0)
+
+
 def test_the_text_side_of_a_multimodal_model():
     vision = {
         "hidden_size": 8,

@@ -8,13 +8,12 @@ from attnmask._arrays import (
     default_dtype,
     entered,
     host_values,
-    kind_of,
+    kind_in,
     library_of,
     target_of,
 )
 from attnmask._formula.leaves import read_array, whole_number, with_axes
 from attnmask._layout.cells import evaluate
-from attnmask._layout.factors import first_query
 from attnmask._layout.grid import Grid
 from attnmask._layout.texts import same_text
 from attnmask._layout.vectors import Vectors
@@ -44,12 +43,13 @@ def next_token_labels(
     ids = input_ids if library_of(input_ids) else read_array("input_ids", input_ids)
     with_axes("input_ids", ids, (1, 2), "(tokens,) or (batch, tokens)")
     values = host_values(ids) if library_of(ids) == "torch" else None
-    if kind_of(target_of(ids).xp, (ids if values is None else values).dtype) != "integral":
+    if kind_in(ids if values is None else values) != "integral":
         raise TypeError(f"input_ids must hold integers, got {ids.dtype}; pass the token ids")
     ignore_index = whole_number("ignore_index", ignore_index, -(2**31))
     grids = _grids(mask, tuple(ids.shape))
     if values is not None and grids[-1].on_host:  # the mask's data is NumPy already
-        return sys.modules["torch"].from_numpy(_labels(values, grids, shift, ignore_index))
+        labels = _labels(values, grids, shift, ignore_index)
+        return sys.modules["torch"].from_numpy(labels).contiguous()
     return _labels(ids, grids, shift, ignore_index)
 
 
@@ -73,7 +73,7 @@ def _grids(mask: Mask, shape: tuple[int, ...]) -> list[Grid]:
     whole = Grid(formula, leaves, shape[-1], shape[-1])
     if formula.tree:
         raise ValueError("a node of a tree has no single next token; label each branch as a row")
-    if first_query(whole) != 0:
+    if whole.offset != 0:
         raise ValueError(
             "next_token_labels needs the whole sequence, but the mask is placed with .at; "
             "make the labels first, then slice or shard them like the tokens"

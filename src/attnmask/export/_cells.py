@@ -7,7 +7,7 @@ import numpy as np
 
 from attnmask._arrays import HOST, Array, Target, host_values, is_plain_tensor, library_of
 from attnmask._backends import backend_for
-from attnmask._layout.factors import empty_rows, first_query, is_reflexive
+from attnmask._layout.factors import empty_rows, is_reflexive
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
 
@@ -74,26 +74,26 @@ def refuse_stranded(grid: Grid, empty: np.ndarray, own: bool) -> None:
         )
 
 
-def empty_in(visible: Array) -> Array:
-    """Which rows of cells see no key."""
-    if isinstance(visible, np.ndarray) and visible.size:  # `any` is slow to start on each row
-        return ~(visible.argmax(-1).astype(bool) | visible[..., 0])
-    return ~visible.any(-1)
+def show_own_keys(visible: np.ndarray, offset: int) -> None:
+    """Let each row that sees no key see its own. The first row's is key `offset`."""
+    own = np.einsum("bii->bi", visible[:, :, offset : offset + visible.shape[1]])  # a view
+    if np.count_nonzero(own) < own.size:
+        missing = ~own
+        own[missing] = ~visible[missing].any(-1)
 
 
 def answered(grid: Grid, target: Target, own: bool) -> Array:
     """All cells, with an empty row seeing its own key alone, if `own` says that it can have one."""
     visible = built(grid, target)
     own = own and (grid.formula.placement != "positions" or grid.values[0] is not None)
-    offset = first_query(grid) if own else None
+    offset = grid.offset if own else None
     among_keys = offset is not None and not (grid.static and offset + grid.q_len > grid.kv_len)
-    if among_keys and target.library == "numpy":
-        diagonal = np.einsum("bii->bi", visible[:, :, offset:][:, :, : grid.q_len])  # a view
-        diagonal |= is_reflexive(grid) or empty_in(visible)
+    if offset is not None and among_keys and target.library == "numpy":
+        show_own_keys(visible, offset)
         return visible
     if among_keys and is_reflexive(grid):  # then the empty rows need not be found
         return visible | own_keys(Vectors(grid, target))
-    empty = empty_in(visible)
+    empty = ~visible.any(-1)
     known = host_values(empty)
     if known is not None and not known.any():
         return visible

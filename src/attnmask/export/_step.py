@@ -64,9 +64,10 @@ def _filled(cache: Any, facts: Model, q_len: int, target: Target) -> tuple[Any, 
         raise TypeError(f"cache must be a transformers Cache, got {type(cache).__name__}")
     past = cache.get_seq_length(facts.kinds[0].layer)
     rooms = [sum(cache.get_mask_sizes(q_len, kind.layer)) for kind in facts.kinds]
-    if not isinstance(past, int) and host_values(past) is None:
-        return past.to(target.device), rooms[0]
-    past = int(past)
+    if not isinstance(past, int):  # a static cache's counter
+        if host_values(past) is None:
+            return past.to(target.device), rooms[0]
+        past = int(past)
     if min(rooms) < past + q_len:
         raise ValueError(f"the cache holds {min(rooms)} tokens, but this step needs {past + q_len}")
     return past, past + q_len
@@ -111,7 +112,9 @@ def counted_positions(step: Step) -> tuple[Array, Array]:
 
 def _count_before(xp: Any, valid: Array) -> Array:
     counts = xp.astype(valid, xp.int64)
-    return counts.cumsum(-1) - counts
+    before = counts.cumsum(-1)
+    before -= counts
+    return before
 
 
 def _count_in_documents(xp: Any, valid: Array, labels: Array) -> Array:

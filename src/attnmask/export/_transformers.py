@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import Array, Target, memoized, target_of
+from attnmask._arrays import Array, Target, target_of
 from attnmask._layout.factors import Outline, has_keys, outline
 from attnmask._masks.mask import Mask
 from attnmask._ops.inputs import check_batch
-from attnmask.export._cells import built, check_tensor, empty_in, moved
+from attnmask.export._cells import built, check_tensor, moved, show_own_keys
 from attnmask.export._models import CHUNKED, Kind, Model, describe
 from attnmask.export._step import (
     Step,
@@ -59,7 +59,9 @@ def to_transformers(
         if kind.size is not None and (not counted or step.grid.kv_len > kind.size):
             keys = key_positions(step, visible, positions, cached)
             near = visible & _within(kind, facts, positions[:, :, None], keys)
-        masks[kind.name] = _bias(step, near, kind, cache, model.dtype).expand(batch, -1, -1, -1)
+        masks[kind.name] = _bias(_as_cached(step, near, kind, cache), model.dtype).expand(
+            batch, -1, -1, -1
+        )
     bias = masks if len(masks) > 1 else masks[facts.kinds[0].name]
     return {"attention_mask": bias, "position_ids": numbered}
 
@@ -93,8 +95,8 @@ def _within(kind: Kind, facts: Model, q: Array, k: Array) -> Array:
     return k > q - kind.size
 
 
-def _bias(step: Step, visible: Array, kind: Kind, cache: Any, dtype: Any) -> Array:
-    """The additive mask of some layers, as wide as their cache, with no row left empty."""
+def _as_cached(step: Step, visible: Array, kind: Kind, cache: Any) -> Array:
+    """The cells of the keys that some layers' cache holds, with no row left empty."""
     (_, xp, device), (rows, q_len, kv_len) = step.target, visible.shape
     width, start = (kv_len, 0) if cache is None else cache.get_mask_sizes(q_len, kind.layer)
     if start:
@@ -104,25 +106,23 @@ def _bias(step: Step, visible: Array, kind: Kind, cache: Any, dtype: Any) -> Arr
             "and other branches too; use DynamicCache() with no config, which keeps them all",
         )
     visible = visible[:, :, start : start + width]
-    hidden = ~visible
-    hidden[:, xp.arange(q_len, device=device), step.q[:, 0] - start] &= ~empty_in(visible)
-    if hidden.shape[2] < width:
-        unused = xp.ones((rows, q_len, width - hidden.shape[2]), dtype=xp.bool, device=device)
-        hidden = xp.concat([hidden, unused], axis=2)
-    return _additive(hidden[:, None], dtype)
+    if xp is np:
+        show_own_keys(visible, step.past - start)
+    else:
+        visible[:, xp.arange(q_len, device=device), step.q[:, 0] - start] |= ~visible.any(-1)
+    if visible.shape[2] == width:
+        return visible
+    unused = xp.zeros((rows, q_len, width - visible.shape[2]), dtype=xp.bool, device=device)
+    return xp.concat([visible, unused], axis=2)
 
 
-def _additive(hidden: Array, dtype: Any) -> Array:
+def _bias(visible: Array, dtype: Any) -> Array:
+    """The additive `(batch or 1, 1, q, kv)` tensor."""
     import torch
 
+    from attnmask._backends.on_torch.cpu.select import cached, fill_bits
+
+    hidden = ~visible[:, None]
     if isinstance(hidden, np.ndarray):  # several times as fast as a select
-        return torch.from_numpy(hidden * _bits_of_minus_inf(dtype)).view(dtype)
+        return torch.from_numpy(hidden * cached(fill_bits, dtype, "-inf")).view(dtype)
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
-
-
-@memoized
-def _bits_of_minus_inf(dtype: Any) -> Any:
-    import torch
-
-    value = torch.full((1,), -math.inf, dtype=dtype, device="cpu")
-    return value.view(torch.uint8).numpy().view(f"i{dtype.itemsize}")[0]

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from attnmask._arrays import HOST, Array, Target, choose_target, entered
+from attnmask._arrays import HOST, Array, Target, choose_target, entered, extremes
 from attnmask._formula.formula import band_of
 from attnmask._formula.leaves import whole_number
-from attnmask._layout.factors import Factors, factors, first_query, tested
+from attnmask._layout.factors import Factors, factors, tested
 from attnmask._layout.grid import Grid
-from attnmask._layout.vectors import Vectors, is_host
+from attnmask._layout.vectors import Vectors
 from attnmask._masks.mask import Mask, home_of, place
 from attnmask.export._cells import moved
 
@@ -54,10 +54,10 @@ def to_varlen(
     if parts.other or by_row or (parts.low or 0) > 0 or (parts.high or 0) < 0:
         _refuse("anything but documents, chunks, padding and a window around the query")
     with entered(target):
-        if grid.static and all(map(is_host, grid.values)):
+        if grid.static and grid.readable:
             cut = _self_attention if grid.code.relates else _keys_alone
             q, k = cut(grid, parts, rows)
-            longest = [int((x[1:] - x[:-1]).max(initial=0)) for x in (q, k)]
+            longest = [extremes(x[1:] - x[:-1])[1] for x in (q, k)]
             cuts = [moved(x.astype(np.int32), target) for x in (q, k)]
         else:
             cuts = [
@@ -83,6 +83,8 @@ def _filled(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _flags(vectors: Vectors, instructions: Any, rows: int, length: int) -> np.ndarray:
+    if not instructions:
+        return np.ones((rows, length), bool)
     flags = tested(vectors, instructions)
     return _filled(flags.reshape(len(flags), flags.shape[1] * flags.shape[2]), (rows, length))
 
@@ -107,11 +109,13 @@ def _self_attention(grid: Grid, parts: Factors, rows: int) -> tuple[np.ndarray, 
     q_len, kv_len = grid.q_len, grid.kv_len
     if grid.formula.placement == "positions":
         _refuse("queries at listed positions")
-    vectors, start = Vectors(grid, HOST), first_query(grid)
-    offsets = np.zeros(rows, int) + (vectors.leaf(0) if start is None else start)
-    if (offsets.max() if start is None else start) + q_len > kv_len:
+    vectors = Vectors(grid, HOST)
+    offsets = np.zeros(rows, int) + (vectors.leaf(0) if grid.offset is None else grid.offset)
+    if extremes(offsets)[1] + q_len > kv_len:
         _refuse("queries that lie after the last key")
     runs = _runs(vectors, parts, offsets)
+    if q_len == kv_len and runs.rising and not np.count_nonzero(~(runs.seen & runs.asks)):
+        return runs.cuts, runs.cuts  # each run is a whole document
     top = runs.row * kv_len + offsets[runs.row]  # the first query of each run's row
     begin, end = np.maximum(runs.cuts[:-1], top), np.minimum(runs.cuts[1:], top + q_len)
     _check_runs(runs, parts, begin, end, top + q_len)
@@ -136,6 +140,7 @@ class _Runs(NamedTuple):
     seen: np.ndarray  # as keys
     asks: np.ndarray  # as queries
     labels: list[np.ndarray]  # of documents and chunks
+    rising: bool  # whether no label falls within a row
 
 
 def _runs(vectors: Vectors, parts: Factors, offsets: np.ndarray) -> _Runs:
@@ -155,8 +160,10 @@ def _runs(vectors: Vectors, parts: Factors, offsets: np.ndarray) -> _Runs:
     for x in columns:
         starts[1:-1] |= x[1:] != x[:-1]
     cuts = starts.nonzero()[0]
+    row = cuts[:-1] // (kv_len or 1)
     seen, asks, *labels = [x[cuts[:-1]] for x in columns]
-    return _Runs(cuts, cuts[:-1] // (kv_len or 1), seen, asks, labels)
+    falls = [np.count_nonzero((x[1:] < x[:-1]) & (row[1:] == row[:-1])) for x in labels]
+    return _Runs(cuts, row, seen, asks, labels, not any(falls))
 
 
 def _check_runs(
@@ -180,9 +187,7 @@ def _check_runs(
 def _reach(runs: _Runs) -> tuple[np.ndarray, np.ndarray]:
     """For each run, the first and last visible key of its document, which must be one run."""
     keys = [*runs.labels, runs.row]
-    same_row = runs.row[1:] == runs.row[:-1]
-    falls = any((same_row & (x[1:] < x[:-1])).any() for x in runs.labels)
-    order = np.lexsort(keys) if falls else slice(None)
+    order = slice(None) if runs.rising else np.lexsort(keys)
     document, changes = np.empty_like(runs.row), np.zeros_like(runs.seen)
     for x in keys:
         changes[1:] |= x[order][1:] != x[order][:-1]
@@ -200,7 +205,7 @@ def _from_bounds(grid: Grid, parts: Factors, rows: int, target: Target) -> list[
     atoms = [item for item in grid.formula.program if not isinstance(item, str)]
     names = [atom.name for atom in atoms if atom.keeps or band_of(atom.rule) is None]
     steps = [grid.code.sides[side][1] for side in parts.groups]
-    whole = grid.q_len == grid.kv_len and first_query(grid) == 0 and "~" not in grid.formula.program
+    whole = grid.q_len == grid.kv_len and grid.offset == 0 and "~" not in grid.formula.program
     if whole and not names and not parts.keys:
         return [target.xp.arange(rows + 1, device=target.device) * grid.q_len for _ in "qk"]
     if not whole or names != ["same_document"] or not steps or steps[0][0][0] != "bucket":

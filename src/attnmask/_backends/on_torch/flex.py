@@ -11,7 +11,7 @@ from attnmask._arrays import HOST, Array, is_plain_tensor, target_of
 from attnmask._layout.cells import cells, evaluate
 from attnmask._layout.grid import Grid
 from attnmask._layout.tiles import MIXED, VISIBLE, Tiles
-from attnmask._layout.vectors import Vectors, is_host
+from attnmask._layout.vectors import Vectors
 
 _LEAST_TOKENS = 2048
 _LISTED = np.array([[MIXED], [VISIBLE]], np.int8)
@@ -23,7 +23,7 @@ def block_mask(grid: Grid, device: Any, size: tuple[int, int] = (128, 128)) -> B
     target = target_of(sample)
     if grid.code.functions:  # a bad function fails here, not inside the compiler
         cells(Vectors(grid, target), slice(1), slice(1))
-    on_host = sample.is_cpu and is_plain_tensor(sample) and all(map(is_host, grid.values))
+    on_host = sample.is_cpu and is_plain_tensor(sample) and grid.readable
     vectors = Vectors(grid, HOST if on_host and grid.static else target)
     states = Tiles(vectors, *size).all()[:, None]
     # As in torch's own tables, a tile that overhangs the sequence is never full.
