@@ -128,7 +128,15 @@ def test_multihead_attention_gets_the_smallest_form():
     assert shapes(am.causal()) == [(5, 5), None, True]
     assert shapes(am.key_padding(lengths=[5, 2, 1])) == [None, (3, 5), False]
     assert shapes(am.causal() & am.key_padding(lengths=[5, 2, 1])) == [(5, 5), (3, 5), False]
+    assert shapes(am.causal() & am.key_padding(lengths=[5, 5, 5])) == [(5, 5), None, True]
     assert shapes(am.key_padding(lengths=[5, 2, 0])) == [(6, 5, 5), None, False]
+
+
+def test_multihead_attention_on_an_empty_batch():
+    x, ids = torch.zeros(0, 3, 2), np.zeros((0, 3), int)
+    for mask, shape in ((am.key_padding(ids), (3, 3)), (am.same_document(ids), (0, 3, 3))):
+        found = to_multihead_attention(am.causal() & mask, averager(), x, x)
+        assert found["attn_mask"].shape == shape
 
 
 @pytest.mark.parametrize("option", ["add_bias_kv", "add_zero_attn"])

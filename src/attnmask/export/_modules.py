@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from attnmask._arrays import Array, target_of
 from attnmask._formula.leaves import LIMIT
 from attnmask._formula.terms import K, Q
@@ -152,15 +154,11 @@ def _arguments(
     if form is None or not has_keys(grid, form):
         itself = query is key or grid.code.relates or bool(grid.formula.placement)
         own = itself and not cross and paired(grid)
-        work = workplace(grid, query, target)
-        hidden = ~answered(grid, work, own)
-        if hidden.shape[0] == 1:
-            return _Arguments(moved(hidden[0], target), None, False)
-        repeat = hidden.repeat if work.library == "numpy" else hidden.repeat_interleave
-        return _Arguments(moved(repeat(module.num_heads, 0), target), None, False)
+        hidden = ~answered(grid, workplace(grid, query, target), own)
+        return _Arguments(moved(_for_each_head(hidden, module.num_heads), target), None, False)
     hidden = padding = None
     if form.banded:
-        band = grid if form.keys is None else _band_alone(grid, form)
+        band = grid if grid.batch is None and form.keys is None else _band_alone(grid, form)
         hidden = moved(~built(band, workplace(band, query, target))[0], target)
     if form.keys is not None:
         padding = ~form.keys[:, 0]  # NumPy, or `has_keys` could not have told
@@ -168,6 +166,15 @@ def _arguments(
     # Under the flag, the module would hide the keys that it appends itself.
     appends = module.bias_k is not None or module.add_zero_attn
     return _Arguments(hidden, padding, form.causal and padding is None and not appends)
+
+
+def _for_each_head(cells: Array, heads: int) -> Array:
+    """`(batch or 1, q, kv)` cells as `(batch * heads, q, kv)` or `(q, kv)`."""
+    if cells.shape[0] == 1:
+        return cells[0]
+    if isinstance(cells, np.ndarray):
+        return cells.repeat(heads, 0)
+    return cells.repeat_interleave(heads, 0)
 
 
 def _band_alone(grid: Grid, form: Outline) -> Grid:

@@ -1,19 +1,15 @@
-"""One forward pass of a transformers model: where its tokens sit, and their position ids."""
+"""One forward pass of a transformers model: where its tokens sit among those in the cache."""
 
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from attnmask._arrays import Array, Target, host_values, target_of
 from attnmask._formula.code import lower
 from attnmask._formula.formula import Formula, Leaves
-from attnmask._formula.leaves import read_integers, thaw
-from attnmask._layout.factors import factors, tested
+from attnmask._formula.leaves import thaw
 from attnmask._layout.grid import Grid
 from attnmask._layout.texts import same_text
-from attnmask._layout.vectors import Vectors
 from attnmask._masks.mask import Mask, pack, unpack
-from attnmask.export._cells import built, workplace
+from attnmask.export._cells import workplace
 from attnmask.export._models import Model
 
 
@@ -75,9 +71,9 @@ def _filled(cache: Any, facts: Model, q_len: int, target: Target) -> tuple[Any, 
 
 def _unplaced(mask: Mask, past: Any) -> tuple[Formula, Leaves]:
     formula, leaves = unpack(mask)
-    same = isinstance(leaves[0], int) and isinstance(past, int) and leaves[0] == past
     if not formula.placement:
         return formula, leaves
+    same = isinstance(leaves[0], int) and isinstance(past, int) and leaves[0] == past
     if formula.placement != "end" and not same:
         raise ValueError(
             "the new tokens follow those in the cache, but the mask is placed elsewhere, or where "
@@ -91,94 +87,6 @@ def _has_own_rows(formula: Formula, leaves: Leaves, q_len: int) -> bool:
     code = lower(formula.program)
     arrays = [thaw(leaves[leaf]) for _, _, (op, leaf) in code.demands if op == "rows"]
     return not code.relates and any(array.shape[-2] == q_len for array in arrays)
-
-
-def counted_positions(step: Step) -> tuple[Array, Array]:
-    """The new tokens' position ids, and those of all keys if no query is needed to tell them."""
-    parts, xp = factors(step.texts), step.target.xp
-    if parts.other or len(parts.groups) > 1:
-        earlier = step.k != step.q if step.texts.formula.tree else step.k < step.q
-        return (built(step.texts, step.target) & earlier).sum(-1), None
-    if not (parts.keys or parts.groups):
-        return step.q.T, step.k[None]
-    vectors = Vectors(step.texts, step.target)
-    valid = tested(vectors, parts.keys)[:, 0]
-    if parts.groups:
-        cached = _count_in_documents(xp, valid, vectors.side(parts.groups[0]))
-    else:
-        cached = _count_before(xp, valid)
-    return step.of_new(cached), cached
-
-
-def _count_before(xp: Any, valid: Array) -> Array:
-    counts = xp.astype(valid, xp.int64)
-    before = counts.cumsum(-1)
-    before -= counts
-    return before
-
-
-def _count_in_documents(xp: Any, valid: Array, labels: Array) -> Array:
-    """How many valid tokens with the same label come before each token."""
-    if valid.shape != labels.shape:
-        valid, labels = xp.broadcast_arrays(valid, labels)
-    order: Any = ...
-    if xp is not np or (labels[:, 1:] < labels[:, :-1]).any():
-        rows = xp.arange(labels.shape[0], device=labels.device)[:, None]
-        order = rows, xp.argsort(labels, stable=True)
-    labels, before = labels[order], _count_before(xp, valid[order])
-    counts = xp.zeros_like(before)  # first of those before each document, at its start
-    counts[:, 1:] = before[:, 1:] * (labels[:, 1:] != labels[:, :-1])
-    earlier = np.maximum.accumulate(counts, -1) if xp is np else counts.cummax(-1).values
-    counts[order] = before - earlier
-    return counts
-
-
-def given_positions(step: Step, position_ids: Any, batch: int) -> tuple[Array, Array]:
-    """The same, from the caller's ids for the whole sequence."""
-    given = read_integers("position_ids", position_ids, (1, 2), "(tokens,) or (batch, tokens)")
-    _, xp, device = step.target
-    given = xp.asarray(given, dtype=xp.int64, device=device, copy=True)
-    given = given if given.ndim == 2 else given[None]
-    if given.shape[1] != step.grid.kv_len or given.shape[0] not in (1, batch):
-        raise ValueError(
-            f"position_ids must cover the whole sequence, cache included: expected shape "
-            f"({batch}, {step.grid.kv_len}), got {tuple(given.shape)}"
-        )
-    return step.of_new(given), given
-
-
-def key_positions(step: Step, visible: Array, positions: Array, cached: Array) -> Array:
-    """The position ids of the keys, broadcastable to `(batch, q, kv)`."""
-    if cached is not None:
-        return cached[:, None, :]
-    own = positions[:, None, (step.k - step.past).clip(0, step.grid.q_len - 1)]
-    if isinstance(step.past, int) and step.past == 0:
-        return own
-    text, old = built(step.texts, step.target), step.k < step.past
-    require(
-        ~(visible & ~text & old).any(),
-        "the model's window needs the positions of cached keys from other documents; "
-        "pass position_ids for the whole sequence",
-    )
-    if step.grid.formula.tree:
-        _require_parents_first(step)
-    return step.target.xp.where(old, text.cumsum(-1) - 1, own)
-
-
-def _require_parents_first(step: Step) -> None:
-    """Cached keys are numbered in slot order, which is a branch's order only if parents lead."""
-    vectors, leaf = Vectors(step.grid, step.target), 2
-    for atom in [item for item in step.grid.formula.program if not isinstance(item, str)]:
-        if atom.name == "tree":
-            parents, start = vectors.leaf(leaf), vectors.leaf(leaf + 1)
-            node = step.target.xp.arange(parents.shape[-1], device=step.target.device)
-            cached = node + (start if isinstance(start, int) else start[..., None]) < step.past
-            require(
-                ~(cached & (parents > node)).any(),
-                "a cached node of the tree comes before its parent, so the model's window cannot "
-                "be measured; order the nodes parents first, or pass position_ids",
-            )
-        leaf += atom.leaves
 
 
 def require(condition: Array, message: str) -> None:

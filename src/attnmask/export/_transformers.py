@@ -11,14 +11,8 @@ from attnmask._masks.mask import Mask
 from attnmask._ops.inputs import check_batch
 from attnmask.export._cells import built, check_tensor, moved, show_own_keys
 from attnmask.export._models import CHUNKED, Kind, Model, describe
-from attnmask.export._step import (
-    Step,
-    counted_positions,
-    given_positions,
-    key_positions,
-    next_step,
-    require,
-)
+from attnmask.export._positions import counted_positions, given_positions, key_positions
+from attnmask.export._step import Step, next_step, require
 
 
 def to_transformers(
