@@ -163,7 +163,7 @@ def flax(backend, size, jit):
         return nnx.combine_masks(nnx.make_causal_mask(ids, dtype=bool), same, dtype=bool)
 
     ours, peer = (partial(jax.jit(f) if jit else f, ids, q) for f in (ours, peer))
-    return Case(ours, {"Flax's combine_masks": peer}, {})
+    return Case(ours, {"Flax's combine_masks": peer})
 
 
 def splash(backend, size):
