@@ -19,6 +19,7 @@ SUITES = [
     "checker",
     "commands",
     "sweep",
+    "sweep_jax",
     "resources",
 ]
 
@@ -39,7 +40,7 @@ def main(argv=None):
     parser.add_argument("--quick", action="store_true", help="fewer rounds, and no sweep")
     parser.add_argument("--strict", action="store_true", help="exit with 1 if a target is missed")
     options = parser.parse_args(argv)
-    suites = options.suites or [s for s in SUITES if not (options.quick and s == "sweep")]
+    suites = options.suites or [s for s in SUITES if not (options.quick and "sweep" in s)]
     names = options.backend and options.backend.split(",")
     names = names or [name for name in MODULES if name != "strict" and present(name)]
     print(f"{platform.platform()}, {os.cpu_count()} cores, backends: {', '.join(names)}")

@@ -1,6 +1,7 @@
-"""The fastest forms that a NumPy, CuPy or torch user would write by hand."""
+"""The fastest forms that a NumPy, CuPy, torch or JAX user would write by hand."""
 
 import math
+import sys
 
 import numpy as np
 
@@ -39,9 +40,16 @@ def in_place(backend, x, hidden):
     return x
 
 
+def additive(backend, x, visible):
+    zero = 0.0 if backend.library == "jax" else x.reshape(-1)[0] * 0  # for its dtype
+    return backend.module.where(visible, zero, -math.inf)
+
+
 def softmax(backend, x, visible):
     xp = backend.module
     x = xp.where(visible, x, -math.inf)
+    if backend.library == "jax":
+        return sys.modules["jax"].nn.softmax(x)
     if backend.library == "torch":
         return x.softmax(-1)
     x -= x.max(-1, keepdims=True)

@@ -5,6 +5,7 @@ A hand-written form builds its own mask, as it must when lengths, offsets or dat
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,12 +19,24 @@ SCORES = [(1, 1), (3, 7, 7), (2, 12, 97, 97), (2048, 8, 13, 13), (256, 4, 50, 50
 SCORES += [(2, 3, 1301, 1301), (2, 16, 1, 129), (8, 32, 1, 5003), (2, 16, 9, 3001)]
 HEADS = [(1, 2, 5, 5, 16), (2, 4, 77, 77, 32), (512, 4, 19, 19, 32), (2, 6, 515, 515, 64)]
 HEADS += [(1, 4, 2049, 2049, 128), (4, 8, 1, 6007, 64), (2, 8, 7, 1025, 80)]
+MERGES = [(4, 9, 16), (2, 8, 1999, 64)]
+NAMES = ["causal", "window", "padding", "documents"]
 
 
-def masks(backend, name, batch, q_len, kv_len):
+def token_data(backend, name, batch, kv_len):
+    """The flags or ids that a mask is made from, if it has any."""
+    if name == "padding":
+        lengths = np.random.default_rng(0).integers(kv_len // 2, kv_len, batch) + 1
+        return backend.asarray(np.arange(kv_len) < lengths[:, None])
+    if name == "documents":
+        return backend.asarray([hand.document_ids(kv_len, 4, seed) for seed in range(batch)])
+    return None
+
+
+def masks(backend, name, data, q_len, kv_len):
     """Two functions that make the same mask: as a value, and by hand."""
     xp, first = backend.module, kv_len - q_len
-    options = {"device": backend.device} if backend.device else {}
+    options = {"device": backend.device} if backend.library == "torch" else {}
     causal = hand.builder(backend, q_len, kv_len, first)
 
     def placed(mask):
@@ -39,60 +52,72 @@ def masks(backend, name, batch, q_len, kv_len):
     if name == "window":
         return lambda: placed(am.sliding_window(size)), window
     if name == "padding":
-        lengths = np.random.default_rng(0).integers(kv_len // 2, kv_len, batch) + 1
-        valid = backend.asarray(np.arange(kv_len) < lengths[:, None])
-        return lambda: placed(
-            am.causal() & am.key_padding(valid)
-        ), lambda: causal() & valid[:, None, None]
-    ids = backend.asarray([hand.document_ids(kv_len, 4, seed) for seed in range(batch)])
+        return (
+            lambda: placed(am.causal() & am.key_padding(data)),
+            lambda: causal() & data[:, None, None],
+        )
     return (
-        lambda: placed(am.causal() & am.same_document(ids)),
-        lambda: causal() & (ids[:, None, first:, None] == ids[:, None, None]),
+        lambda: placed(am.causal() & am.same_document(data)),
+        lambda: causal() & (data[:, None, first:, None] == data[:, None, None]),
     )
 
 
 def makers(backend, name, shape, reuse):
     """With `reuse`, both sides make their mask once, as for the layers of one model."""
-    ours, theirs = masks(backend, name, shape[0], *shape[-2:])
+    data = token_data(backend, name, shape[0], shape[-1])
+    ours, theirs = masks(backend, name, data, *shape[-2:])
     if reuse:
         mask, visible = ours(), theirs()
         return lambda: mask, lambda: visible
     return ours, theirs
 
 
-def on_scores(backend, operation, name, shape, variant):
+def forms(backend, operation, mask, visible):
+    """An operation as a function of its arrays: ours, and by hand."""
     xp = backend.module
-    x = hand.normal(backend, shape, variant if "float" in variant else "float32")
-    x = x.swapaxes(-1, -2) if variant == "transposed" else x
-    mask, visible = makers(backend, name, shape, variant == "reused")
-    if operation == "dense":
-        return Case(lambda: mask().dense(*shape[-2:], like=x), {"hand": visible}, tolerance=None)
-    if operation == "additive":
-        peer = {"hand": lambda: xp.where(visible(), x.reshape(-1)[0] * 0, -math.inf)}
-        return Case(lambda: mask().additive(*shape[-2:], like=x), peer, tolerance=None)
-    ours, theirs = {
+    return {
+        "dense": (lambda x: mask().dense(*x.shape[-2:], like=x), lambda x: visible()),
+        "additive": (
+            lambda x: mask().additive(*x.shape[-2:], like=x),
+            lambda x: hand.additive(backend, x, visible()),
+        ),
         "apply": (lambda x: am.apply_mask(x, mask()), lambda x: xp.where(visible(), x, -math.inf)),
         "softmax": (
             lambda x: am.masked_softmax(x, mask()),
             lambda x: hand.softmax(backend, x, visible()),
         ),
+        "attention": (
+            lambda *x: am.attention(*x, mask()),
+            lambda *x: hand.attention(backend, *x, visible()),
+        ),
     }[operation]
-    return race(backend, ours, theirs, [x], variant)
+
+
+def inputs_for(backend, shape, variant):
+    """Scores, or for a shape in `HEADS` queries, keys and values."""
+    dtype = variant if "float" in variant else "float32"
+    if shape in HEADS:
+        *lead, q_len, kv_len, width = shape
+        return [hand.normal(backend, (*lead, n, width), dtype) for n in (q_len, kv_len, kv_len)]
+    x = hand.normal(backend, shape, dtype)
+    return [x.swapaxes(-1, -2) if variant == "transposed" else x]
+
+
+def on_scores(backend, operation, name, shape, variant):
+    ours, theirs = forms(backend, operation, *makers(backend, name, shape, variant == "reused"))
+    case = race(backend, ours, theirs, inputs_for(backend, shape, variant), variant)
+    return replace(case, tolerance=None) if operation in ("dense", "additive") else case
 
 
 def on_heads(backend, name, shape, variant):
-    (*lead, q_len, kv_len, width), dtype = shape, variant if "float" in variant else "float32"
-    inputs = [hand.normal(backend, (*lead, n, width), dtype) for n in (q_len, kv_len, kv_len)]
-    mask, visible = makers(backend, name, shape[:4], variant == "reused")
-
-    def theirs(*x):
-        if backend.library == "torch" and name == "causal" and q_len in (1, kv_len):
-            return backend.module.nn.functional.scaled_dot_product_attention(
-                *x, is_causal=q_len > 1
-            )
-        return hand.attention(backend, *x, visible())
-
-    return race(backend, lambda *x: am.attention(*x, mask()), theirs, inputs, variant)
+    q_len, kv_len = shape[2:4]
+    ours, theirs = forms(
+        backend, "attention", *makers(backend, name, shape[:4], variant == "reused")
+    )
+    if backend.library == "torch" and name == "causal" and q_len in (1, kv_len):
+        sdpa = backend.module.nn.functional.scaled_dot_product_attention
+        theirs = partial(sdpa, is_causal=q_len > 1)
+    return race(backend, ours, theirs, inputs_for(backend, shape, variant), variant)
 
 
 def race(backend, ours, theirs, inputs, variant):
@@ -101,24 +126,26 @@ def race(backend, ours, theirs, inputs, variant):
     return Case(bind(ours, *inputs), {"hand": bind(theirs, *inputs)}, tolerance=tolerance)
 
 
-def merge(backend, shape):
+def merge(backend, shape, bind=partial):
     xp = backend.module
-    (a, b), (x, y) = hand.normal(backend, (2, *shape)), hand.normal(backend, (2, *shape[:-1]))
+    parts = (*hand.normal(backend, (2, *shape)), *hand.normal(backend, (2, *shape[:-1])))
 
-    def theirs():
+    def ours(a, b, x, y):
+        return am.merge_attention([a, b], [x, y])
+
+    def theirs(a, b, x, y):
         lse = xp.logaddexp(x, y)
         return a * xp.exp(x - lse)[..., None] + b * xp.exp(y - lse)[..., None], lse
 
-    return Case(lambda: am.merge_attention([a, b], [x, y]), {"hand": theirs})
+    return Case(bind(ours, *parts), {"hand": bind(theirs, *parts)})
 
 
 def cases(backend):
     if backend.library == "jax":
         return
     variants = ["bfloat16", "gradients"] if backend.library == "torch" else ["float16"]
-    names = ["causal", "window", "padding", "documents"]
-    for shape, name in itertools.product(SCORES, names):
-        batched = name in names[2:]
+    for shape, name in itertools.product(SCORES, NAMES):
+        batched = name in NAMES[2:]
         if batched and len(shape) < 4:
             continue
         extra = ["reused"] if batched else []
@@ -132,12 +159,12 @@ def cases(backend):
         "sweep apply causal 16384x16384 new",
         partial(on_scores, backend, "apply", "causal", (16384,) * 2, "new"),
     )
-    for shape, name in itertools.product(HEADS, names):
+    for shape, name in itertools.product(HEADS, NAMES):
         extra = variants if name in ("causal", "documents") and shape[2] in (515, 1) else []
-        for variant in ["new", *extra, *["reused"] * (name in names[2:])]:
+        for variant in ["new", *extra, *["reused"] * (name in NAMES[2:])]:
             yield (
                 f"sweep attention {name} {label(shape)} {variant}",
                 partial(on_heads, backend, name, shape, variant),
             )
-    for shape in [(4, 9, 16), (2, 8, 1999, 64)]:
+    for shape in MERGES:
         yield f"sweep merge {label(shape)}", partial(merge, backend, shape)
