@@ -1,4 +1,4 @@
-"""The tile loops: right under every transformation, at a cost that follows the visible cells."""
+"""Attention's paths: right under every transformation, at a cost that follows the visible cells."""
 
 import functools
 import operator
@@ -12,7 +12,7 @@ import pytest
 import attnmask as am
 import oracle
 from attnmask._backends import blocks, on_jax
-from attnmask._backends.on_jax import schedule, sharding
+from attnmask._backends.on_jax import fused, paths, schedule, sharding
 
 LENGTH = 300
 IDS = np.arange(LENGTH) // np.array([[70], [11]])
@@ -44,8 +44,17 @@ def pretend(monkeypatch, cpu=True, spread=False):
     monkeypatch.setattr(sharding, "machine_of", lambda *_: sharding.Machine(cpu, spread))
 
 
+@pytest.fixture
+def loop(monkeypatch):
+    """Sends these small inputs through the loop, as large ones go."""
+    monkeypatch.setattr(paths, "_WHOLE_BYTES", 0)
+    on_jax._attention.clear_cache()
+    yield
+    on_jax._attention.clear_cache()
+
+
 @pytest.mark.parametrize("seed", range(6))
-def test_random_masks_with_traced_data(seed, monkeypatch):
+def test_random_masks_with_traced_data(seed, monkeypatch, loop):
     """In the loop of one CPU, that of an accelerator, and that of several devices."""
     pretend(monkeypatch, cpu=seed % 3 != 1, spread=seed % 3 == 2)
     mask, cells = oracle.draw(seed, sizes=(150, 270))
@@ -53,7 +62,7 @@ def test_random_masks_with_traced_data(seed, monkeypatch):
     compare(jax.jit(lambda *x: differentiate(*x)), mask, cells, qkv)
 
 
-def test_a_band_goes_on_from_one_step_to_the_next():
+def test_a_band_goes_on_from_one_step_to_the_next(loop):
     """Four tiles a step, over bands of one to three tiles, with scores that need the shift."""
     q, k, v = oracle.qkv(0, 2, LENGTH, LENGTH, heads=2)
     mask = am.causal() & am.key_padding(lengths=[LENGTH, 0])
@@ -61,7 +70,41 @@ def test_a_band_goes_on_from_one_step_to_the_next():
     compare(differentiate, mask, cells, (30 * q, k, v), atol=3e-3)
 
 
-def test_x64():
+@pytest.mark.parametrize("length", [200, LENGTH])
+def test_short_sequences_take_one_product_that_no_hidden_value_spoils(length, steps):
+    """With enough rows for XLA's fused kernel, some of them empty, and grouped heads."""
+    qkv = oracle.qkv(0, 2, length, length, heads=12, kv_heads=6, v_width=16)
+    valid = np.arange(length) >= np.array([[0], [30]])
+    mask, cells = (
+        am.causal() & am.key_padding(valid),
+        np.tri(length, dtype=bool) & valid[:, None, None],
+    )
+    results = am.attention(*map(jnp.asarray, qkv), mask, return_lse=True)
+    for got, wanted in zip(results, oracle.attention(*qkv, cells), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+    jax.effects_barrier()
+    assert not steps
+    spoiled = jnp.where(valid[:, None, :, None], qkv[2], np.inf)
+    output = am.attention(*map(jnp.asarray, qkv[:2]), spoiled, mask)
+    np.testing.assert_allclose(output, results[0], atol=1e-5)
+    compare(jax.jit(differentiate), mask, cells, qkv)
+
+
+def test_short_sequences_under_vmap_and_in_forward_mode(monkeypatch):
+    monkeypatch.setattr(fused, "_SMALL", 0)
+    q, k, v = oracle.qkv(0, 2, 3, 3)
+    valid = np.array([[True, True, True], [True, True, False]])
+    wanted = oracle.attention(q, k, v, np.repeat(valid[:, None, None], 3, 2))[0]
+    v[1, :, 2] = np.nan
+
+    def attend(v):
+        return jax.vmap(lambda *x: am.attention(*x[:3], am.key_padding(x[3])))(q, k, v, valid)
+
+    for got in (attend(v), *jax.jvp(attend, (v,), (v,))):  # it is linear in v
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_x64(loop):
     with jax.enable_x64():
         qkv = [np.float64(x) for x in oracle.qkv(0, 2, LENGTH, LENGTH)]
         mask = am.causal() & am.same_document(IDS)
@@ -71,20 +114,22 @@ def test_x64():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_half_precision_accumulates_in_float32(dtype):
-    qkv = [jnp.asarray(x, dtype) for x in oracle.qkv(0, 1, LENGTH, LENGTH)]
+@pytest.mark.parametrize("length", [100, LENGTH])
+def test_half_precision_accumulates_in_float32(dtype, length, loop):
+    qkv = [jnp.asarray(x, dtype) for x in oracle.qkv(0, 1, length, length)]
+    cells = WINDOW[:length, :length]
     upstream = jnp.ones_like(qkv[0]), jnp.zeros(qkv[0].shape[:3])
     output, lse, *grads = differentiate(*qkv, am.sliding_window(40), *upstream)
     assert {x.dtype for x in (output, *grads)} == {jnp.dtype(dtype)}
-    wanted = oracle.attention(*qkv, WINDOW)
+    wanted = oracle.attention(*qkv, cells)
     np.testing.assert_allclose(np.float32(output), wanted[0], atol=2e-2)
     np.testing.assert_allclose(lse, wanted[1], atol=1e-5)
-    wanted = oracle.attention_gradients(*qkv, WINDOW, np.ones(output.shape))
+    wanted = oracle.attention_gradients(*qkv, cells, np.ones(output.shape))
     for got, value in zip(grads, wanted, strict=True):
         np.testing.assert_allclose(np.float32(got), value, atol=5e-2)
 
 
-def test_a_visible_nan_stays_in_the_rows_that_see_it():
+def test_a_visible_nan_stays_in_the_rows_that_see_it(loop):
     q, k, v = oracle.qkv(0, 2, LENGTH, LENGTH, heads=2)
     k[0, :, 130], q[0, :, 299] = np.nan, np.nan
     output = am.attention(*map(jnp.asarray, (q, k, v)), am.sliding_window(40))
@@ -281,3 +326,28 @@ def test_thousands_of_terms():
     cells = (distance > 0) & (distance % 3 == 0)
     compare(differentiate, mask, cells, oracle.qkv(0, 1, 150, 150))
     np.testing.assert_array_equal(mask.dense(150, xp=jnp), cells)
+
+
+@pytest.mark.parametrize("length", [200, LENGTH])
+def test_one_product_inside_shard_map(length):
+    """Only the mask varies, and the branches must agree about that."""
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    q, k, v = oracle.qkv(0, 1, length, length, heads=24, kv_heads=24, v_width=8)
+
+    def local(q, k, v):
+        mask = am.causal().at(offset=jax.lax.axis_index("x"))
+        return am.attention(q, k, v, mask), am.masked_softmax(q @ k.mT / 3, mask) @ v
+
+    results = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("x")))(
+        q, k, v
+    )
+    for got, scale in zip(results, (None, 1 / 3), strict=True):
+        wanted = oracle.attention(q, k, v, np.tri(length, dtype=bool), scale)[0]
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_one_hidden_key():
+    """XLA drops a reduction over one entry, and its starting value with it."""
+    x = jnp.ones((1, 1))
+    output, lse = am.attention(x, x, x, am.key_padding([0]), return_lse=True)
+    assert (output.item(), lse.item()) == (0, -np.inf)

@@ -12,7 +12,7 @@ import pytest
 import attnmask as am
 import oracle
 from attnmask._backends import on_numpy
-from attnmask._backends.on_jax import host, rolled
+from attnmask._backends.on_jax import host, rolled, traced
 
 
 @pytest.mark.parametrize("operation", [am.apply_mask, am.masked_softmax])
@@ -56,6 +56,40 @@ def test_gradients_are_zero_at_hidden_scores_and_finite_in_empty_rows():
     assert first(scores).tolist() == [[0.25, -0.25, 0], [0, 0, 0]]
     pushed = jax.jvp(lambda x: am.apply_mask(x, mask), (scores,), (jnp.ones((2, 3)),))[1]
     assert pushed.tolist() == [[1, 1, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_softmax_of_enough_rows_for_the_fused_kernel(dtype):
+    scores = jnp.asarray(np.random.default_rng(0).standard_normal((2, 200, 12, 12)), dtype)
+    valid = np.arange(12) >= np.array([[0], [5]])
+    mask, cells = am.causal() & am.key_padding(valid), np.tri(12, dtype=bool) & valid[:, None, None]
+    wanted, scores = oracle.softmax(np.float32(scores), cells)[0], jnp.where(cells, scores, np.nan)
+    atol = 1e-6 if dtype == jnp.float32 else 4e-3
+    np.testing.assert_allclose(np.float32(am.masked_softmax(scores, mask)), wanted, atol=atol)
+    entropy = jax.grad(lambda x: jax.scipy.special.entr(am.masked_softmax(x, mask)).sum())(scores)
+    assert np.isfinite(np.float32(entropy)).all()
+    assert not np.where(cells, 0, np.float32(entropy)).any()
+    wanted[1, 7, 9] = np.where(cells[1, 0, 9], np.nan, 0)
+    for value in (np.nan, np.inf):
+        weights = am.masked_softmax(scores.at[1, 7, 9, 6].set(value), mask)
+        np.testing.assert_allclose(np.float32(weights), wanted, atol=atol)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_stored_vectors_give_the_same_cells(seed, monkeypatch):
+    monkeypatch.setattr(traced, "_STORE_FROM", 0)
+    mask, cells = oracle.draw(seed, sizes=(70, 90))
+    scores = jnp.ones((2, 4, *cells.shape[-2:]))
+    got = jax.jit(lambda x, mask: am.apply_mask(x, mask, fill=0))(scores, mask)
+    np.testing.assert_array_equal(got, np.broadcast_to(cells, scores.shape))
+
+
+@pytest.mark.parametrize("offset", ["end", 30])
+def test_a_part_of_a_dense_array(offset):
+    table = np.random.default_rng(0).random((2, 1, 100, 100)) < 0.5
+    mask = am.from_dense(table, convention="visible").at(offset)
+    got = am.apply_mask(jnp.ones((2, 3, 70, 100)), mask, fill=0)
+    np.testing.assert_array_equal(got[:, 2:], table[:, :, 30:])
 
 
 def test_vmap_over_offsets():
@@ -103,7 +137,7 @@ def test_a_mask_too_large_fails_at_once(mask):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_large_eager_results_come_from_numpy_and_act_like_any_other(dtype, monkeypatch):
     calls, apply = [], on_numpy.apply
-    monkeypatch.setattr(host, "_APPLY_BYTES", 0)
+    monkeypatch.setattr(host, "_LARGE", 0)
     monkeypatch.setattr(on_numpy, "apply", lambda *args: calls.append(apply(*args)) or calls[-1])
     scores, mask = jnp.ones((2, 200, 200), dtype), am.causal() & am.key_padding(lengths=[9, 150])
     masked = am.apply_mask(scores, mask)
@@ -116,7 +150,18 @@ def test_large_eager_results_come_from_numpy_and_act_like_any_other(dtype, monke
     np.testing.assert_array_equal(-result, wanted)
 
 
-def test_a_traced_build_is_no_constant():
+def test_large_eager_masks_come_from_numpy(monkeypatch):
+    drawn, draw = [], host.draw
+    monkeypatch.setattr(host, "_LARGE", 0)
+    monkeypatch.setattr(host, "draw", lambda *args: drawn.append(draw(*args)))
+    mask = am.causal() & am.key_padding([[0, 1]])
+    assert mask.dense(2, xp=jnp).tolist() == [[[[False, False], [False, True]]]]
+    bias = mask.additive(2, xp=jnp, dtype=jnp.bfloat16, fill=-8)
+    assert (bias.dtype, bias.tolist(), len(drawn)) == (jnp.bfloat16, [[[[-8, -8], [-8, 0]]]], 2)
+
+
+def test_a_traced_build_is_no_constant(monkeypatch):
+    monkeypatch.setattr(host, "_LARGE", 0)
     assert not jax.make_jaxpr(lambda: am.build_causal_mask(1024, xp=jnp))().consts
     np.testing.assert_array_equal(am.build_causal_mask(1024, xp=jnp), np.tri(1024, dtype=bool))
 

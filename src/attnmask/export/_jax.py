@@ -8,7 +8,6 @@ from attnmask._formula.leaves import LIMIT, whole_number
 from attnmask._layout.cells import aligned
 from attnmask._layout.factors import has_keys, outline
 from attnmask._layout.grid import Grid
-from attnmask._layout.vectors import is_host
 from attnmask._masks.mask import Mask, place, unpack
 from attnmask._ops.inputs import check_batch
 from attnmask.export._cells import answered, moved, paired, workplace
@@ -106,7 +105,7 @@ def to_splash(
 
     grid = place(mask, q_len, kv_len)
     shape = (grid.q_len, grid.kv_len)
-    if not (grid.static and all(map(is_host, grid.values))):
+    if not (grid.static and grid.readable):
         raise ValueError(
             "splash reads its mask on the host, but this one holds traced or device data; build it "
             "from NumPy arrays outside jit, or give the kernel its own segment_ids"

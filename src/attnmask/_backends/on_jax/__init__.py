@@ -1,7 +1,6 @@
 """JAX: each operation is one jitted program, static in the formula and traced in its leaves."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,10 @@ import jax.numpy as jnp
 
 from attnmask._arrays import Array, Target, is_tracer, library_of
 from attnmask._backends import blocks, portable
-from attnmask._backends.on_jax import host, rolled, sharding, tiled
+from attnmask._backends.on_jax import fused, host, paths, sharding, traced
 from attnmask._backends.on_jax.functions import traced_functions, without_functions
-from attnmask._backends.on_jax.sharding import TRACED, Machine
+from attnmask._backends.on_jax.sharding import ONE_CPU, TRACED, Machine
 from attnmask._formula.formula import Formula, Leaves
-from attnmask._layout.cells import aligned, cells_at
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
 
@@ -30,53 +28,49 @@ def _leaves(grid: Grid) -> Leaves:
     return tuple(grid.values)
 
 
-def _cells(grid: Grid, scores: Array = None) -> Array:
-    if rolled.is_long(grid):
-        return rolled.cells(grid)
-    return cells_at(Vectors(grid, TRACED), lambda x, _: sharding.whole_rows(x, scores))
-
-
 def _program(function: Any, grid: Grid) -> Any:
     """A user's function may read other values at the next call, so it stays out of jit's cache."""
     return function.__wrapped__ if grid.diagonals is None and grid.code.functions else function
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _build(formula: Formula, size: tuple[int, int], place: Any, leaves: Leaves) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _build(formula: Formula, size: tuple[int, int], place: Any, bias: Any, leaves: Leaves) -> Array:
+    """The cells, or a `bias` with that dtype and fill. See `_on_scores` on the fill."""
+
     def run(leaves: Leaves) -> Array:
         grid = Grid(formula, leaves, *size)
-        shape = size if grid.batch is None else (grid.batch, 1, *size)
-        return jnp.broadcast_to(aligned(jnp, _cells(grid), len(shape)), shape)
+        visible = jnp.broadcast_to(traced.cells(grid, len(grid.shape)), grid.shape)
+        if bias is None:
+            return visible
+        return blocks.keep(jnp, visible, jnp.zeros((), bias[0]), float.fromhex(bias[1]))
 
     return sharding.place_mask(run, leaves, place)
 
 
-def build(grid: Grid, target: Target) -> Array:
+def _make(grid: Grid, target: Target, dtype: Any, fill: float | None) -> Array:
     size, place = (grid.q_len, grid.kv_len), target.device
     if isinstance(place, jax.Device):
         place = jax.sharding.SingleDeviceSharding(place)
-    result = host.build(grid, place)
+    result = host.build(grid, place, dtype, fill)
     if result is not None:
         return result
-    result = _program(_build, grid)(grid.formula, size, place, _leaves(grid))
+    bias = None if fill is None else (dtype, fill.hex())
+    result = _program(_build, grid)(grid.formula, size, place, bias, _leaves(grid))
     if grid.static and result.size >= _LARGE and not is_tracer(result):
         result.block_until_ready()  # or running out of memory would show only at its first use
     return result
 
 
+def build(grid: Grid, target: Target) -> Array:
+    return _make(grid, target, jnp.dtype(bool), None)
+
+
+def bias(grid: Grid, target: Target, dtype: Any, fill: float) -> Array:
+    return _make(grid, target, dtype, fill)
+
+
 def check_out(scores: Array, out: Array) -> None:
     raise TypeError("JAX arrays are immutable, so out= cannot work; use the returned array")
-
-
-def _visible(scores: Array, grid: Grid, on_one_cpu: bool) -> Array:
-    """The cells, aligned with `scores`. XLA fuses them into the operation that uses them."""
-    visible = _cells(grid, scores)
-    matrices = math.prod(scores.shape[:-2])
-    if on_one_cpu and type(matrices) is int and matrices >= 4 * len(visible):
-        # There it would work the formula out again for each head. Nothing fuses into a branch.
-        always = jax.lax.optimization_barrier(True)
-        visible = jax.lax.cond(always, lambda x: x, jnp.logical_not, visible)
-    return aligned(jnp, visible, scores.ndim)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -86,17 +80,19 @@ def _on_scores(
     """Apply, or without a `fill` softmax. The fill is hexadecimal, since -0.0 == 0.0 as a key."""
 
     def run(leaves: Leaves, scores: Array) -> Array:
-        visible = _visible(scores, Grid(formula, leaves, *scores.shape[-2:]), on_one_cpu)
-        if fill is None:
-            return blocks.softmax(jnp, scores, visible)
-        return blocks.keep(jnp, visible, scores, float.fromhex(fill))
+        grid = Grid(formula, leaves, *scores.shape[-2:])
+        visible = traced.cells(grid, scores.ndim, scores, on_one_cpu)
+        if fill is not None:
+            return blocks.keep(jnp, visible, scores, float.fromhex(fill))
+        if on_one_cpu:
+            return fused.softmax(scores, visible)
+        return blocks.softmax(jnp, scores, visible)
 
     return sharding.propagated(run, jax.typeof(scores).sharding, leaves, scores)
 
 
 def _transform(scores: Array, grid: Grid, fill: str | None) -> Array:
-    costly = grid.formula.band is None and not grid.code.functions
-    on_one_cpu = costly and sharding.machine_of(scores) == Machine(cpu=True, spread=False)
+    on_one_cpu = type(scores.size) is int and sharding.machine_of(scores) == ONE_CPU
     return _program(_on_scores, grid)(grid.formula, fill, on_one_cpu, _leaves(grid), scores)
 
 
@@ -120,18 +116,17 @@ def _attention(
 ) -> Any:
     def run(leaves: Leaves, functions: Any, q: Array, k: Array, v: Array) -> Any:
         grid = Grid(formula, leaves, q.shape[2], k.shape[2])
-        return tiled.attention(q, k, v, grid, functions, scale, machine)
+        return paths.attention(q, k, v, grid, functions, scale, machine)
 
     return sharding.propagated(run, sharding.of_attention(qkv[0]), leaves, functions, *qkv)
 
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
     formula, functions = grid.formula, {}
-    if grid.diagonals is None and grid.code.functions and tiled.serves(q, grid):
+    if grid.diagonals is None and grid.code.functions and paths.has_tiles(q, grid):
         formula, functions = without_functions(formula), traced_functions(grid)
     machine = sharding.machine_of(q, k, v)
     return _attention(formula, scale, machine, _leaves(grid), functions, q, k, v)  # type: ignore[no-any-return]
 
 
 merge = jax.jit(portable.merge)
-bias = functools.partial(portable.bias, apply=apply)

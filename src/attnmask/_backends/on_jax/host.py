@@ -15,8 +15,7 @@ from attnmask._backends.drawing import draw
 from attnmask._layout.grid import Grid
 
 _ALIGNMENT = 64  # JAX copies anything less
-_BUILD_CELLS = 1 << 17
-_APPLY_BYTES = 32 << 20  # below this, the allocator reuses its pages
+_LARGE = 32 << 20  # bytes; below this, the allocator reuses its pages
 
 
 def _serves(x: Array, grid: Grid) -> bool:
@@ -27,7 +26,7 @@ def _serves(x: Array, grid: Grid) -> bool:
 
 
 def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
@@ -37,23 +36,27 @@ def _adopt(values: np.ndarray, like: Array) -> Array:
         return jax.device_put(values, like.sharding if like.committed else None, may_alias=True)
 
 
-def build(grid: Grid, place: Any) -> Array:
-    """The mask, or None if this is not the way to make it."""
-    size = (grid.q_len, grid.kv_len)
-    shape = size if grid.batch is None else (grid.batch, 1, *size)
-    if not grid.static or math.prod(shape) < _BUILD_CELLS or isinstance(place, jax.NamedSharding):
+def build(grid: Grid, place: Any, dtype: Any, fill: float | None) -> Array:
+    """The cells, or with a `fill` the bias; None if this is not the way to make them."""
+    if not grid.static or isinstance(place, jax.NamedSharding):
+        return None
+    if math.prod(grid.shape) * dtype.itemsize < _LARGE:
         return None
     like = jax.numpy.zeros((), device=place)
     if not _serves(like, grid):
         return None
-    out = _empty(shape, bool)
-    draw(out, grid, HOST)
+    out = _empty(grid.shape, dtype)
+    if fill is None:
+        draw(out, grid, HOST)
+    else:
+        bits = np.array(fill, dtype).view(f"i{dtype.itemsize}")
+        draw(out.view(bits.dtype), grid, HOST, bits)
     return _adopt(out, like)
 
 
 def apply(scores: Array, grid: Grid, fill: float) -> Array:
     """The masked scores, or None if this is not the way to make them."""
-    if isinstance(scores, jax.core.Tracer) or scores.nbytes < _APPLY_BYTES:
+    if isinstance(scores, jax.core.Tracer) or scores.nbytes < _LARGE:
         return None
     if not _serves(scores, grid):
         return None

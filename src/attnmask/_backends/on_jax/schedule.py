@@ -13,7 +13,7 @@ from jax import lax
 
 from attnmask._arrays import Array
 from attnmask._backends.on_jax import rolled
-from attnmask._backends.on_jax.sharding import TRACED, Machine, varying_like
+from attnmask._backends.on_jax.sharding import TRACED, Machine, greatest, varying_like
 from attnmask._layout.cells import evaluate
 from attnmask._layout.grid import Grid
 from attnmask._layout.tiles import HIDDEN, VISIBLE, Tiles
@@ -72,6 +72,7 @@ class Shape(NamedTuple):
     q: Axis
     kv: Axis
     step: int  # tiles
+    reach: int  # at most how many keys lie in the live tiles of a band
     machine: Machine
     instructions: tuple[Any, ...]
     axes: tuple[str, ...]  # of each side
@@ -89,7 +90,8 @@ class Data(NamedTuple):
 def _shape_for(grid: Grid, batch: int, heads: int, machine: Machine) -> Shape:
     """Large tiles suit matrix products, but waste more of a narrow pattern."""
     band = grid.formula.band
-    wide = band is not None and min(band[1] - band[0], grid.kv_len) >= 2000
+    width = grid.kv_len if band is None else min(band[1] - band[0], grid.kv_len)
+    wide = band is not None and width >= 2000
     q = _axis(grid.q_len, 256 if wide else 128)
     kv = _axis(grid.kv_len, 512 if q.size <= 16 else 256 if wide else 128)
     rows, loops = (1, batch) if machine.spread else (batch, 1)
@@ -99,7 +101,7 @@ def _shape_for(grid: Grid, batch: int, heads: int, machine: Machine) -> Shape:
         step = max(rows * q.tiles, _DEVICE_STEP // per_tile)
     step = min(step, rows * q.tiles * kv.tiles)
     axes = tuple([axis for axis, _ in grid.code.sides])
-    return Shape(q, kv, step, machine, grid.instructions, axes)
+    return Shape(q, kv, step, width + q.size + 2 * kv.size, machine, grid.instructions, axes)
 
 
 def prepare(grid: Grid, batch: int, heads: int, machine: Machine) -> tuple[Shape, Data]:
@@ -129,7 +131,29 @@ def _own(shape: Shape, bands: Array, columns: Array) -> Array:
     return shape.q.own(bands)[:, :, None] & shape.kv.own(columns)[:, None, :]
 
 
-def cells(shape: Shape, data: Data, functions: Any, *at: Array) -> Array:
+def _test(
+    shape: Shape, data: Data, functions: Any, rows: Array, cut: Callable[..., Array], like: Array
+) -> Array:
+    """Those of the cells `like` that are visible. `cut(axis, vector)` puts a side beside them."""
+
+    def look_up(leaf: int, q: Array, k: Array) -> Array:
+        return data.dense[leaf].at[rows[:, None, None], q, k].get(mode="clip")
+
+    code = [
+        ("fn", functions[i], *x[2:]) if i in functions else x
+        for i, x in enumerate(shape.instructions)
+    ]
+    if not shape.slots:
+        return like & evaluate(tuple(code), lambda i: cut(shape.axes[i], data.sides[i]), look_up)
+
+    def term(kind: str, what: Any, *pair: rolled.Operand) -> Array:
+        return VISIBLE * evaluate(((kind, what, 0, 1),), lambda i: cut(*pair[i]), look_up)
+
+    states = rolled.run(code, shape.slots, data.sides, term, like.shape, (data, functions, like))
+    return like & (states == VISIBLE)
+
+
+def _cells(shape: Shape, data: Data, functions: Any, *at: Array) -> Array:
     """The visible cells of the tiles at `(rows, bands, columns)`."""
     rows, bands, columns = at
 
@@ -140,33 +164,17 @@ def cells(shape: Shape, data: Data, functions: Any, *at: Array) -> Array:
             return shape.kv.take(vector, rows, columns, 1)[:, None, :]
         return vector.at[rows, None].get(mode="clip")
 
-    def look_up(leaf: int, q: Array, k: Array) -> Array:
-        return data.dense[leaf].at[rows[:, None, None], q, k].get(mode="clip")
-
-    code = [
-        ("fn", functions[i], *x[2:]) if i in functions else x
-        for i, x in enumerate(shape.instructions)
-    ]
-    own = _own(shape, bands, columns)
-    if not shape.slots:
-        return own & evaluate(tuple(code), lambda i: cut(shape.axes[i], data.sides[i]), look_up)
-
-    def term(kind: str, what: Any, *pair: rolled.Operand) -> Array:
-        return VISIBLE * evaluate(((kind, what, 0, 1),), lambda i: cut(*pair[i]), look_up)
-
-    states = rolled.run(code, shape.slots, data.sides, term, own.shape, (data, functions, at))
-    return own & (states == VISIBLE)
+    return _test(shape, data, functions, rows, cut, _own(shape, bands, columns))
 
 
-@jax.custom_batching.custom_vmap
-def _longest(count: Array) -> Array:
-    """`count`; under `vmap`, the greatest. With a mapped bound, each step copies the state."""
-    return count
+def all_cells(shape: Shape, data: Data, functions: Any) -> Array:
+    """The visible cells of the whole mask, `(batch or 1, queries, keys)`."""
 
+    def cut(axis: str, vector: Array) -> Array:
+        return vector[:, :, None] if axis == "q" else vector[:, None, :]
 
-@_longest.def_vmap
-def _(size: int, mapped: Any, count: Array) -> tuple[Array, bool]:
-    return _longest(jnp.max(count, initial=0)), False
+    every = jnp.ones((len(data.states), shape.q.length, shape.kv.length), bool)
+    return _test(shape, data, functions, jnp.arange(len(every)), cut, every)
 
 
 def walk(
@@ -190,7 +198,7 @@ def walk(
             return varying_like(_own(shape, *at[1:]) & due, data, functions)
 
         def tested() -> Array:
-            return varying_like(cells(shape, data, functions, *at) & due, data, functions)
+            return varying_like(_cells(shape, data, functions, *at) & due, data, functions)
 
         if not shape.machine.cpu:
             return visit(state, Step(*at, tested()))
@@ -198,5 +206,5 @@ def walk(
         plain = jnp.all(states[band % len(states), column] == VISIBLE)
         return visit(state, Step(*at, lax.cond(plain, whole, tested)))
 
-    steps = _longest(-(-ends[-1] // shape.step))
+    steps = greatest(-(-ends[-1] // shape.step))
     return lax.fori_loop(jnp.int32(0), steps, body, varying_like(state, data, functions, inputs))

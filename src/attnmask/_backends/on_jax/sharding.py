@@ -18,6 +18,9 @@ class Machine(NamedTuple):
     spread: bool  # batch rows may lie on different devices
 
 
+ONE_CPU = Machine(cpu=True, spread=False)
+
+
 def machine_of(*arrays: Array) -> Machine:
     """Where an operation on `arrays` will run, as far as a trace can tell."""
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
@@ -69,6 +72,17 @@ def place_mask(cells: Callable[[Any], Array], leaves: Any, place: Any) -> Array:
     if isinstance(place, NamedSharding) and not place.mesh.explicit_axes:
         result = jax.lax.with_sharding_constraint(result, place)  # a trace ignores `device_put`
     return result if place is None else jax.device_put(result, place)
+
+
+@jax.custom_batching.custom_vmap
+def greatest(x: Array) -> Array:
+    """`x`; under `vmap`, the greatest. If mapped, `cond` runs both branches and loops copy."""
+    return x
+
+
+@greatest.def_vmap
+def _(size: int, mapped: Any, x: Array) -> tuple[Array, bool]:
+    return greatest(x.max(initial=x.dtype.type(0))), False
 
 
 def varying_like(tree: Any, *sources: Any) -> Any:

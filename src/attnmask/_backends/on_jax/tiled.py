@@ -1,56 +1,14 @@
 """Attention tile by tile, with a running softmax. The gradient computes the scores again."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from attnmask._arrays import Array, wide_dtype
-from attnmask._backends import blocks, portable
+from attnmask._backends import blocks
 from attnmask._backends.on_jax import schedule
 from attnmask._backends.on_jax.schedule import Data, Shape, Step
-from attnmask._backends.on_jax.sharding import Machine, varying_like
-from attnmask._layout.grid import Grid
-
-
-def _precision(q: Array) -> str | None:
-    """Accelerators round float32 factors to fewer bits, unless asked. A user's setting stands."""
-    chosen: str | None = jax.default_matmul_precision.value
-    return chosen or ("highest" if q.dtype.itemsize >= 4 else None)
-
-
-def serves(q: Array, grid: Grid) -> bool:
-    """Whether there can be tiles: not if a size is symbolic, as in `jax.export`."""
-    return grid.static and all(type(n) is int for n in q.shape)
-
-
-def attention(
-    q: Array, k: Array, v: Array, grid: Grid, functions: Any, scale: float, machine: Machine
-) -> tuple[Array, Array]:
-    precision = _precision(q)
-    if not serves(q, grid):
-        with jax.default_matmul_precision(precision):
-            return portable.dense_attention(q, k, v, grid, scale)
-    shape, data = schedule.prepare(grid, len(q), q.shape[1], machine)
-    if shape.q.tiles == shape.kv.tiles == 1 and (machine.spread or shape.step == len(q)):
-        rows = jnp.arange(len(data.states))
-        visible = schedule.cells(shape, data, functions, rows, 0 * rows, 0 * rows)
-        with jax.default_matmul_precision(precision):
-            output, lse = blocks.attend(jnp, q, k, v, visible, scale)
-        return output.astype(q.dtype), lse
-
-    def run(data: Data, *qkv: Array) -> Any:
-        qkv = varying_like(qkv, qkv, data, functions)
-        return _attend(shape, scale, precision, data, functions, *qkv)
-
-    if not machine.spread:
-        return run(data, q, k, v)  # type: ignore[no-any-return]
-    # A loop that picked batch rows would gather them from all devices, so each row gets its own.
-    axes = jax.tree.map(lambda x: 0 if len(x) == len(q) else None, data)
-    data = jax.tree.map(lambda x: x[:, None] if len(x) == len(q) else x, data)
-    output, lse = jax.vmap(run, (axes, 0, 0, 0))(data, q[:, None], k[:, None], v[:, None])
-    return output[:, 0], lse[:, 0]
 
 
 def _tiles(shape: Shape, step: Step, q: Array, k: Array, v: Array) -> list[Array]:
@@ -91,10 +49,11 @@ def _running(last: list[Array], at: Array, top: Array, *sums: Array) -> list[Arr
     ]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _attend(
+def forward(
     shape: Shape, scale: float, precision: Any, data: Data, functions: Any, *qkv: Array
 ) -> Any:
+    """The output and the log-sum-exp."""
+
     def visit(state: Any, step: Step) -> Any:
         output, lse, last = state
         at = step.rows * shape.q.tiles + step.bands
@@ -116,12 +75,8 @@ def _attend(
     return shape.q.join(output.astype(q.dtype)), shape.q.join(lse)[..., 0]
 
 
-def _forward(shape: Shape, scale: float, precision: Any, *args: Any) -> Any:
-    results = _attend(shape, scale, precision, *args)
-    return results, (args, results)
-
-
-def _backward(shape: Shape, scale: float, precision: Any, saved: Any, cotangents: Any) -> Any:
+def backward(shape: Shape, scale: float, precision: Any, saved: Any, cotangents: Any) -> Any:
+    """The gradients of `forward`'s arguments. `saved` holds those, and its results."""
     (data, functions, *qkv), results = saved
     terms = blocks.row_terms(jnp, *results, *cotangents)
     axes = (shape.q, shape.kv, shape.kv)
@@ -140,6 +95,3 @@ def _backward(shape: Shape, scale: float, precision: Any, saved: Any, cotangents
     zeros = [_by_tile(axis, x, x.shape[3]) for axis, x in zip(axes, qkv, strict=True)]
     grads = schedule.walk(shape, data, functions, qkv, visit, zeros)
     return None, None, *[a.join(g.astype(qkv[0].dtype)) for a, g in zip(axes, grads, strict=True)]
-
-
-_attend.defvjp(_forward, _backward)
