@@ -18,6 +18,7 @@ SUITES = [
     "helpers",
     "checker",
     "commands",
+    "patterns",
     "sweep",
     "sweep_jax",
     "resources",

@@ -260,7 +260,7 @@ def wide_dtype(xp: Any, dtype: Any) -> Any:
 
 def running_sum(xp: Any, x: Array) -> Array:
     """Cumulative sums along the last axis. array-api-compat's own warns under `torch.compile`."""
-    return x.cumsum(-1) if library_of(x) == "torch" else xp.cumulative_sum(x, axis=-1)
+    return x.cumsum(-1) if library_of(x) in ("numpy", "torch") else xp.cumulative_sum(x, axis=-1)
 
 
 def constant(x: Array) -> Array:

@@ -10,6 +10,7 @@ from attnmask._layout.host import HostCells
 from attnmask._layout.plan import plans
 
 _IN_CACHE = 1 << 19  # cells in one step
+_PLANNED = 1 << 21  # cells in a matrix, from which skipping pays for a plan
 
 
 def draw(out: np.ndarray, grid: Grid, target: Target, fill: np.ndarray | None = None) -> None:
@@ -31,7 +32,7 @@ def draw(out: np.ndarray, grid: Grid, target: Target, fill: np.ndarray | None = 
 
     if out.size <= _IN_CACHE:
         test(EVERY, slice(0, q_len), slice(0, kv_len))
-    elif cells.cheap or q_len <= 128:
+    elif q_len <= 128 or q_len * kv_len < _PLANNED:
         height = min(max(_IN_CACHE // kv_len, 16), q_len)
         count = max(_IN_CACHE // (height * kv_len), 1)
         for first in range(0, len(stack), count):

@@ -1,19 +1,20 @@
 """A mask's cells as NumPy arrays, for the CPU engines.
 
-Most masks are a band, flags and labels, joined by `&`. Those factors are read straight from the
-leaves, at a fraction of the cost of their vectors; `cells_at` tests whatever else there is.
+This is `cells` with NumPy's shortcuts: a band is a view of one line, data in order is a slice of
+its leaf, vectors are compared in the fewest bytes, and a term that holds everywhere is left out.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from attnmask._arrays import Array, Target, extremes, to_host
-from attnmask._formula.code import Code, Instructions, conjuncts, joined
+from attnmask._formula.code import Code, Instructions, conjuncts, joined, run
 from attnmask._formula.formula import Band, band_of, intersect
 from attnmask._formula.leaves import LIMIT
-from attnmask._layout.cells import cells_at
+from attnmask._formula.terms import Side
+from attnmask._layout.cells import COMPARE, EVERY, cells_at
 from attnmask._layout.diagonals import diagonal_line, diagonal_stencil, from_line
 from attnmask._layout.grid import Grid
 from attnmask._layout.vectors import Vectors
@@ -21,126 +22,164 @@ from attnmask._layout.vectors import Vectors
 _SHORT = 64  # columns, up to which NumPy repeats a vector sooner than it broadcasts one
 _MANY = 1 << 15  # cells, from which it pays to prepare the operands
 _ALL = np.ones((1, 1, 1), bool)
+_OPEN = (-LIMIT, LIMIT)
 
 
-class _Recipe(NamedTuple):
-    band: Band | None  # bounds on `k - q`
-    flags: tuple[int, ...]  # leaves that must be 1 at the key
-    labels: tuple[int, ...]  # leaves that must be the same at the query and the key
-    rest: Instructions
+def _source(code: Code, index: int, in_order: str) -> tuple[str, str, int]:
+    """A side's axis, and whether it is a "const", a "leaf" or a "side" of `Vectors`, and which."""
+    axis, steps = code.sides[index]
+    if not axis and steps[0][0] == "const":
+        return axis, "const", steps[0][1]
+    if len(steps) == 1 and steps[0][0] == "take" and axis in in_order:
+        return axis, "leaf", steps[0][1]
+    return axis, "side", index
 
 
 @functools.lru_cache(maxsize=128)
-def _recipe(code: Code, queries_in_order: bool) -> _Recipe:
-    band, flags, labels, rest = (-LIMIT, LIMIT), [], [], []
-    for part in conjuncts(code.body):
-        if len(part) > 1 or part[0][0] != "cmp":
+def _prepared(code: Code, guarded: bool, in_order: str) -> tuple[Band, Instructions]:
+    """The band that bounds the whole mask, and the rest, with `_source`s and "band" terms.
+
+    `in_order` names the axes whose tokens sit at consecutive positions that the data covers.
+    """
+
+    def rewritten(term: Any) -> Any:
+        if isinstance(term, str) or term[0] != "cmp":
+            return term
+        sides: list[Side] = [code.sides[index] for index in term[2:]]
+        band = band_of((*term[:2], *sides)) if in_order == "qk" else None
+        if band is not None:
+            return ("band", band, None, None)
+        return (*term[:2], *[_source(code, index, in_order) for index in term[2:]])
+
+    outer, rest = _OPEN, []
+    for part in conjuncts(tuple(map(rewritten, code.guarded if guarded else code.body))):
+        both = intersect(outer, part[0][1]) if len(part) == 1 and part[0][0] == "band" else None
+        if both is None:
             rest.append(part)
-            continue
-        op, (a, b) = part[0][1], [code.sides[side] for side in part[0][2:]]
-        looked_up = op == "==" and len(a[1]) == 1 and a[1][0][0] == "take"
-        if looked_up and a[0] == "k" and b == ("", (("const", 1),)):
-            flags.append(a[1][0][1])
-        elif queries_in_order and looked_up and a[0] != b[0] and a[1] == b[1]:
-            labels.append(a[1][0][1])
-        elif queries_in_order and (both := intersect(band, band_of(("cmp", op, a, b)))):
-            band = both
-        else:
-            rest.append(part)
-    return _Recipe(band if band != (-LIMIT, LIMIT) else None, (*flags,), (*labels,), joined(rest))
+        outer = both or outer
+    return outer, joined(rest) or ("true",)
 
 
 class HostCells:
     """Rectangles of one grid. `target` is where a user's function gets its arguments."""
 
-    _vectors: Vectors | None = None
-
     def __init__(self, grid: Grid, target: Target) -> None:
         self._grid, self._target = grid, None if grid.on_host else target
-        self._labels: dict[int, np.ndarray] = {}
-        if self._target is None and grid.unguarded:
-            self._recipe = _recipe(grid.code, grid.offset is not None)
-        else:
-            self._recipe = _Recipe(None, (), (), grid.instructions)
-
-    @property
-    def cheap(self) -> bool:
-        """Whether testing a cell costs about as little as writing it."""
-        return not self._recipe.rest
+        self._vectors: Vectors | None = None
+        self._narrowed: dict[Any, list[Array]] = {}
 
     def hidden(self, batch: slice, rows: slice, columns: slice) -> Array:
         """A new array, True at hidden cells, that broadcasts to the three slices."""
-        shown, outside = self._factors(batch, rows, columns)
+        shown, outside = self._cells(batch, rows, columns)
         return ~shown if outside is None else np.less_equal(shown, outside)
 
     def write(self, out: np.ndarray, batch: slice, rows: slice, columns: slice) -> None:
         """Set `out` to True at visible cells, and to False at the others."""
-        shown, outside = self._factors(batch, rows, columns)
+        shown, outside = self._cells(batch, rows, columns)
         if outside is None:
             out[...] = shown
         else:
             np.greater(shown, outside, out)
 
-    def tested(self, batch: slice, rows: slice, columns: Any, instructions: Any = None) -> Any:
-        """The visible cells, term by term. `columns` may also be an array of indices."""
-        if self._vectors is None:
-            self._vectors = Vectors(self._grid, self._target)
-        if self._target is not None and type(columns) is not slice:
-            columns = self._vectors.xp.asarray(columns)
+    def tested(self, batch: slice, rows: slice, columns: Any, instructions: Any = None) -> Array:
+        """The visible cells, with no shortcut. `columns` may also be an array of indices."""
+        vectors = self._made()
+        if type(columns) is not slice:
+            columns = vectors.xp.asarray(columns)
         visible = cells_at(
-            self._vectors,
-            lambda x, axis: x[:, rows if axis == "q" else columns],
-            instructions,
-            batch,
+            vectors, lambda x, axis: x[:, rows if axis == "q" else columns], instructions, batch
         )
         return visible if type(visible) is np.ndarray else to_host(visible)
 
-    def _factors(self, batch: slice, rows: slice, columns: slice) -> tuple[Any, Any]:
-        """The cells that all but the band show, and those outside the band, if there are any."""
-        (band, flags, labels, rest), grid = self._recipe, self._grid
-        top = rows.start + (grid.offset or 0)
+    def _made(self) -> Vectors:
+        if self._vectors is None:
+            self._vectors = Vectors(self._grid, self._target)
+        return self._vectors
+
+    def _cells(self, batch: slice, rows: slice, columns: slice) -> tuple[Array, Array]:
+        """The cells that all but the outer band show, and those outside that band, if any."""
+        grid = self._grid
+        if self._target is not None:
+            return self.tested(batch, rows, columns), None
         height, width = rows.stop - rows.start, columns.stop - columns.start
-        shown = self.tested(batch, rows, columns, rest) if rest else _ALL
-        for leaf in labels:
-            x = _rows_of(self._narrow(leaf, height), batch)
-            q, k = x[:, top : top + height, None], x[:, None, columns]
-            if width <= _SHORT and len(x) * height * width >= _MANY:
-                q, k = q.repeat(width, 2), k.repeat(height, 1)
-            shown = q == k if shown is _ALL else shown & (q == k)
-        outside = None
-        if band is not None:
-            low, high = band[0] + top - columns.start, band[1] + top - columns.start
-            if band[0] == -LIMIT:
-                low = -height
-            if low > 1 - height or high < width - 1:
-                outside = _outside(height, width, low, high)
-        for leaf in flags:
-            k = _rows_of(grid.values[leaf], batch)[:, None, columns]
-            k = k if k.dtype == bool else k == 1
-            if shown is not _ALL and np.count_nonzero(k) == k.size:
-                continue
-            if outside is not None and width <= _SHORT and k.size * height >= _MANY:
-                k = k.repeat(height, 1)
-            shown = k if shown is _ALL else shown & k
+        count = (grid.batch or 1) if batch is EVERY else batch.stop - batch.start
+        many = count * height * width >= _MANY
+        shift = rows.start + (grid.offset or 0) - columns.start
+
+        def term(kind: str, what: Any, left: Any, right: Any) -> Array:
+            if kind == "band":
+                outside = _outside(height, width, what, shift)
+                return _ALL if outside is None else ~outside
+            if kind != "cmp":
+                return self.tested(batch, rows, columns, ((kind, what, left, right),))
+            square = many and height >= 8 and len(left[0] + right[0]) == 2 and left[0] != right[0]
+            a, b = self._narrow(left, right) if square else (self._side(left), self._side(right))
+            a, b = _cut(a, left[0], batch, rows, columns), _cut(b, right[0], batch, rows, columns)
+            if square and width <= _SHORT:
+                a, b = _repeated(a, height, width), _repeated(b, height, width)
+            flags = what == "==" and right[1:] == ("const", 1) and a.dtype == bool
+            result = a if flags else COMPARE[what](a, b)
+            return _ALL if many and not square and result.all() else result
+
+        guarded = not grid.unguarded
+        in_order = "" if guarded else "k" if grid.offset is None else "qk"
+        outer, rest = _prepared(grid.code, guarded, in_order)
+        logic = (_both, _either) if many else (np.bitwise_and, np.bitwise_or)
+        shown = run(rest, term, _ALL, logic[0], logic[1], np.invert)
+        outside = _outside(height, width, outer, shift)
+        if outside is not None and many and (width <= _SHORT or shown.shape[2] == 1):
+            shown = _repeated(shown, height, width)
         return shown, outside
 
-    def _narrow(self, leaf: int, height: int) -> np.ndarray:
-        """Labels in the fewest bytes that keep them apart, if many cells will compare them."""
-        labels: np.ndarray = self._grid.values[leaf]
-        if height < 8 or labels.size * self._grid.q_len < _MANY:
-            return labels
-        if leaf not in self._labels:
-            least, most = extremes(labels)
-            self._labels[leaf] = labels.astype(np.min_scalar_type(most - least))
-        return self._labels[leaf]
+    def _side(self, source: tuple[str, str, int]) -> Array:
+        axis, kind, index = source
+        if kind != "leaf":
+            return index if kind == "const" else self._made().side(index)
+        data = self._grid.values[index]
+        data = data if data.ndim == 2 else data[None]
+        return data[:, self._grid.offset :] if axis == "q" and self._grid.offset else data
+
+    def _narrow(self, *sources: tuple[str, str, int]) -> list[Array]:
+        """Two sides, counted from their least value, in the fewest bytes that hold them."""
+        if sources not in self._narrowed:
+            sides = [self._side(source) for source in sources]
+            least, *_, most = sorted([int(end) for side in sides for end in extremes(side)])
+            dtype = np.min_scalar_type(most - least)
+            self._narrowed[sources] = [
+                np.subtract(x, least, dtype=np.int64).astype(dtype) for x in sides
+            ]
+        return self._narrowed[sources]
 
 
-def _rows_of(data: np.ndarray, batch: slice) -> np.ndarray:
-    """Per-token data as `(batch or 1, tokens)`."""
-    return data[None] if data.ndim == 1 else data if len(data) == 1 else data[batch]
+def _both(a: Array, b: Array) -> Array:
+    """NumPy vectorises a column against a row for bytes, but not for bools."""
+    return (a.view(np.uint8) & b.view(np.uint8)).view(bool)
 
 
-def _outside(rows: int, columns: int, low: int, high: int) -> np.ndarray:
+def _either(a: Array, b: Array) -> Array:
+    return _ALL if a is _ALL or b is _ALL else (a.view(np.uint8) | b.view(np.uint8)).view(bool)
+
+
+def _cut(x: Array, axis: str, batch: slice, rows: slice, columns: slice) -> Array:
+    if type(x) is int:
+        return x
+    if len(x) == 1:
+        batch = EVERY
+    return x[batch, rows, None] if axis == "q" else x[batch, None, columns if axis else EVERY]
+
+
+def _repeated(x: np.ndarray, height: int, width: int) -> np.ndarray:
+    if x.shape[2] < width:
+        x = x.repeat(width, 2)
+    return x.repeat(height, 1) if x.shape[1] < height else x
+
+
+def _outside(rows: int, columns: int, band: Band, shift: int) -> np.ndarray | None:
+    """The cells of a rectangle that lie outside a band, if there are any."""
+    low = -rows if band[0] == -LIMIT else band[0] + shift
+    high = columns if band[1] == LIMIT else band[1] + shift
+    if low <= 1 - rows and high >= columns - 1:
+        return None
     if columns <= 2 * _SHORT and rows <= 2 * _SHORT:  # contiguous, so NumPy sees one long row
         return diagonal_stencil(rows, columns, low, high)
     return from_line(~diagonal_line(rows, columns, low, high), rows, columns)

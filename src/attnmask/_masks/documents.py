@@ -6,7 +6,7 @@ import numpy as np
 
 from attnmask._arrays import Array, entered, extremes, running_sum, target_of
 from attnmask._formula.leaves import LIMIT, in_range, read_integers
-from attnmask._formula.terms import Data, K, Q
+from attnmask._formula.terms import Data, K, Q, Rule
 from attnmask._masks.define import TOKENS, data_from, one_of, pattern, template
 from attnmask._masks.mask import Mask
 
@@ -108,15 +108,29 @@ def _from_bounds(name: str, array: Array, source: Any) -> Mask:
         ends = in_range("the sum of lengths", running_sum(xp, bounds), 0)
         start = xp.sum(ends[..., :0], axis=-1, keepdims=True, dtype=ends.dtype)  # sharded alike
         bounds = xp.concat([start, ends], axis=-1)
-    elif bounds.shape[-1] == 0 or (
-        isinstance(bounds, np.ndarray) and (bounds[..., 0].any() or (np.diff(bounds) < 0).any())
-    ):
+    elif bounds.shape[-1] == 0 or (isinstance(bounds, np.ndarray) and not _rises_from_0(bounds)):
         raise ValueError(
             "cu_seqlens must start at 0 and never fall, as in [0, 3, 5]; "
             "pass the documents' own lengths as lengths="
         )
-    edges, total = data_from(bounds), data_from(bounds[..., -1], per_row=True)
+    rule = _by_lengths if name == "lengths" else _by_cu_seqlens
+    return rule(data_from(array, source), data_from(bounds), data_from(bounds[..., -1]))
+
+
+def _rises_from_0(x: np.ndarray) -> bool:
+    return not (np.count_nonzero(x[..., 0]) or np.count_nonzero(x[..., 1:] < x[..., :-1]))
+
+
+def _between(edges: Data, total: Data) -> Rule:
     q, k = Q.then("bucket", edges), K.then("bucket", edges)
-    rule = (q == k) & (k >= 1) & (K.then("fits", total) < total)
-    shown: dict[str, Any] = {name: data_from(array, source)}
-    return pattern(_NAME, rule, **shown)
+    return (q == k) & (k >= 1) & (K.then("fits", total) < total)
+
+
+@template("token", "token", "row")
+def _by_lengths(lengths: Data, edges: Data, total: Data) -> Mask:
+    return pattern(_NAME, _between(edges, total), lengths=lengths)
+
+
+@template("token", "token", "row")
+def _by_cu_seqlens(cu_seqlens: Data, edges: Data, total: Data) -> Mask:
+    return pattern(_NAME, _between(edges, total), cu_seqlens=cu_seqlens)

@@ -80,14 +80,6 @@ def band(back: int | None, ahead: int | None) -> Mask:
     return pattern("band", rule, back, ahead)
 
 
-def _prefix(name: str, n: Any, flags: Any, combine: Callable[[Rule], Rule]) -> Mask:
-    if one_of(name, n=n, flags=flags) == "n":
-        count = per_row(n, "n")
-        return pattern(name, combine(K < count), count)
-    flagged = flags_from("flags", flags)
-    return pattern(name, combine(flagged[K] == 1), flags=flagged)
-
-
 def first_keys(n: Any = None, *, flags: Any = None) -> Mask:
     """Every query sees the first `n` keys (one `n`, or one per batch row), or the flagged ones.
 
@@ -95,7 +87,13 @@ def first_keys(n: Any = None, *, flags: Any = None) -> Mask:
     # # . .
     # # . .
     """
-    return _prefix("first_keys", n, flags, lambda prefix: prefix)
+    if one_of("first_keys", n=n, flags=flags) == "n":
+        return _first_keys(per_row(n, "n"))
+    return _flagged_keys(flags_from("flags", flags))
+
+
+_first_keys = template("row")(lambda n: pattern("first_keys", K < n, n))
+_flagged_keys = template("token")(lambda x: pattern("first_keys", x[K] == 1, flags=x))
 
 
 def prefix_lm(n: Any = None, *, flags: Any = None) -> Mask:
@@ -107,7 +105,13 @@ def prefix_lm(n: Any = None, *, flags: Any = None) -> Mask:
     # # # .
     # # # #
     """
-    return _prefix("prefix_lm", n, flags, lambda prefix: (K <= Q) | prefix)
+    if one_of("prefix_lm", n=n, flags=flags) == "n":
+        return _prefix(per_row(n, "n"))
+    return _flagged_prefix(flags_from("flags", flags))
+
+
+_prefix = template("row")(lambda n: pattern("prefix_lm", (K <= Q) | (K < n), n))
+_flagged_prefix = template("token")(lambda x: pattern("prefix_lm", (K <= Q) | (x[K] == 1), flags=x))
 
 
 @reused
@@ -157,8 +161,10 @@ def global_tokens(flags: Any) -> Mask:
     # # #
     . # .
     """
-    flagged = flags_from("flags", flags)
-    return pattern("global_tokens", (flagged[Q] == 1) | (flagged[K] == 1), flagged)
+    return _global(flags_from("flags", flags))
+
+
+_global = template("token")(lambda x: pattern("global_tokens", (x[Q] == 1) | (x[K] == 1), x))
 
 
 def key_padding(valid: Any = None, *, lengths: Any = None, side: str = "right") -> Mask:
