@@ -1,5 +1,8 @@
 """Attention in NumPy."""
 
+import functools
+import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +26,18 @@ from attnmask._layout.vectors import Vectors
 
 _SERIAL = 1 << 18  # OpenBLAS runs a product of up to this many terms on the calling thread
 _FEW = 1 << 19  # terms that are done sooner than planned
+
+
+@functools.cache
+def _exponential() -> tuple[np.ufunc, float]:
+    """The quicker of exp and exp2, and the factor that its scores need.
+
+    exp2 takes half the time where NumPy vectorises it, which is on Linux with AVX-512.
+    """
+    loops = np.lib.introspect.opt_func_info("^exp2$").get("exp2", {}).values()
+    if sys.platform == "linux" and any("baseline" not in loop["current"] for loop in loops):
+        return np.exp2, math.log2(math.e)
+    return np.exp, 1.0
 
 
 def _pieces(live: Sequence[slice], side: int, most: int) -> Iterator[tuple[int, int, int]]:
@@ -64,7 +79,7 @@ def _sums(queries: Array, k: Array, v: Array, block: Block, stencils: Stencils) 
         keys = k[:, :, start:stop].astype(dtype, copy=False).reshape(*lead, -1, step, width)
         values = v[:, :, start:stop].astype(dtype, copy=False).reshape(*keys.shape[:-1], -1)
         weights = np.matmul(keys, queries, order="C")  # or reshaping it would mask a copy
-        np.exp(weights, out=weights)
+        _exponential()[0](weights, out=weights)
         for columns, keep in tests:
             first, last = max(columns.start, start), min(columns.stop, stop)
             if first < last:
@@ -123,7 +138,7 @@ def _by_blocks(
     q: Array, k: Array, v: Array, grid: Grid, scale: float, output: Array, lse: Array
 ) -> None:
     (batch, heads, q_len, width), kv_heads = q.shape, k.shape[1]
-    group, stencils = heads // kv_heads, Stencils(grid, HOST)
+    group, stencils, factor = heads // kv_heads, Stencils(grid, HOST), scale * _exponential()[1]
     q, output, lse = (x.reshape(batch, kv_heads, group, *x.shape[2:]) for x in (q, output, lse))
 
     @np.errstate(all="ignore")
@@ -135,7 +150,7 @@ def _by_blocks(
                 output[index], lse[index] = 0, -np.inf
                 continue
             own, results = q[index], (output[index], lse[index])
-            queries = np.multiply(own.transpose(0, 1, 4, 2, 3), scale, dtype=lse.dtype, order="C")
+            queries = np.multiply(own.transpose(0, 1, 4, 2, 3), factor, dtype=lse.dtype, order="C")
             total, mixed = _sums(queries, k[lead], v[lead], block, stencils)
             if (odd := _finish(total, mixed, *results)) is not None:
                 keys, values = (portable.gather(np, x[lead], band.live) for x in (k, v))

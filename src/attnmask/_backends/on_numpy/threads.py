@@ -29,7 +29,7 @@ def share(work: Callable[[Sequence[T]], None], items: Sequence[T], threads: int)
     if threads == 1:
         work(items)
         return
-    step = -(-len(items) // (4 * threads))
+    step = -(-len(items) // (16 * threads))
     runs = iter([items[i : i + step] for i in range(0, len(items), step)])
     errors: list[BaseException] = []
 
