@@ -465,6 +465,11 @@ def test_other_axes(xp, shape, options):
     assert (T - 2, T - 1) in report.leaks
 
 
+def test_an_unbatched_time_axis_is_never_guessed():
+    with pytest.raises(TypeError, match="needs time_axis="):
+        am.check_causal(lambda x: x[::-1], normal(T, 3), batched=False)
+
+
 def test_outputs_and_arguments():
     x = normal(2, T, T)
 

@@ -27,12 +27,13 @@ def gpu_paths(xp, monkeypatch):
             monkeypatch.setattr("attnmask._backends.portable.attention", stacked.attention)
         elif xp.name == "torch":
             from attnmask._backends import on_torch
+            from attnmask._backends.on_torch import gpu, graph
 
             for name in OPERATIONS:
-                monkeypatch.setattr(on_torch, name, getattr(on_torch.gpu, name))
-            monkeypatch.setattr(on_torch.gpu, "_on_cuda", lambda x: True)
-            monkeypatch.setattr(on_torch.graph, "_engine", lambda q: on_torch.gpu.banded)
-            monkeypatch.setattr(on_torch.gpu.banded.fused, "has_kernels", lambda device: True)
+                monkeypatch.setattr(on_torch, name, getattr(gpu, name))
+            monkeypatch.setattr(gpu, "_on_cuda", lambda x: True)
+            monkeypatch.setattr(graph, "_engine", lambda q: gpu.banded)
+            monkeypatch.setattr(gpu.banded.fused, "has_kernels", lambda device: True)
             stack.enter_context(stand_ins.fused_kernels())
         stack.enter_context(np.errstate(all="ignore"))  # a GPU does not warn
         yield

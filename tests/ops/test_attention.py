@@ -9,6 +9,12 @@ import pytest
 import attnmask as am
 import oracle
 
+EAGER = pytest.param("eager", marks=pytest.mark.only("numpy", "torch"))
+pytestmark = [
+    pytest.mark.usefixtures("planning"),
+    pytest.mark.parametrize("planning", ["usual", EAGER], indirect=True),
+]
+
 V4 = [1.0, 2.0, 4.0, 8.0]
 
 

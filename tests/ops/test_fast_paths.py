@@ -1,6 +1,7 @@
 """The CPU shortcuts really run, equal the portable form, and do only the work that they must."""
 
 import multiprocessing
+import operator
 import sys
 import threading
 import tracemalloc
@@ -159,3 +160,59 @@ def test_torch_results_are_ordinary_tensors(size):
     for result in (am.build_causal_mask(size, xp=torch), am.apply_causal_mask(scores)):
         assert result.is_contiguous()
         assert result.resize_(size + 1, size).shape == (size + 1, size)
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize("span", [3, 255, 256, 257, 65536, 2**30 - 1])
+@pytest.mark.parametrize("shape", [(300, 13), (2, 300), (1, 1500)])
+def test_narrowed_vectors_keep_their_order(xp, shape, span):
+    ranks = np.random.default_rng(0).choice([0, 1, 256 % span, span - 1, span], shape) - span // 2
+    data, like = am.per_token(ranks), xp.asarray([0.0])
+    for compare in (operator.eq, operator.lt):
+        mask = am.pattern("ranked", compare(data[am.Q], data[am.K])) | am.band(0, 0)
+        expected = compare(ranks[:, None, :, None], ranks[:, None, None]) | np.eye(
+            shape[1], dtype=bool
+        )
+        assert np.array_equal(xp.read(mask.dense(shape[1], like=like)), expected)
+        bias = xp.read(mask.additive(shape[1], like=like, fill=-3))
+        assert np.array_equal(bias, np.where(expected, 0, -3))
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("fill", [-np.inf, -0.0, 0.0, -3.0])
+def test_many_short_rows_are_masked_to_the_bit(xp, dtype, fill):
+    rng = np.random.default_rng(0)
+    valid, values = (
+        rng.random((700, 11)) < 0.8,
+        rng.choice([np.nan, np.inf, -0.0, 1.5], (700, 4, 11, 11)),
+    )
+    mask, scores = am.causal() & am.key_padding(valid), xp.asarray(values, dtype)
+    visible = np.tri(11, dtype=bool) & valid[:, None, None]
+    for got, expected in [
+        (mask.additive(11, like=scores, fill=fill), np.where(visible, 0, fill)),
+        (am.apply_mask(scores, mask, fill=fill), np.where(visible, values, fill)),
+        (am.apply_mask(scores, mask, fill=fill, out=scores), np.where(visible, values, fill)),
+    ]:
+        assert got.dtype == scores.dtype
+        np.testing.assert_array_equal(np.float64(xp.read(got)), expected)
+        assert (np.signbit(np.float64(xp.read(got))) == np.signbit(expected))[expected == 0].all()
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(("parts", "level"), [(2, 1e4), (3, 0)])
+def test_torch_merges_in_pairs(xp, monkeypatch, parts, level):
+    if xp.name == "torch-cuda":
+        pytest.skip("this is the CPU's shortcut")
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal((parts, 2, 5, 4)), level + 3 * rng.standard_normal((parts, 2, 5))]
+    inputs = [xp.asarray(x).requires_grad_() for x in inputs]
+
+    def run(merge):
+        output, lse = merge(*map(list, inputs))
+        return output, lse, *xp.module.autograd.grad(output.sin().sum() + lse.sum(), inputs)
+
+    expected = run(portable.merge)
+    monkeypatch.delattr(portable, "merge")
+    for got, wanted in zip(run(am.merge_attention), expected, strict=True):
+        np.testing.assert_allclose(xp.read(got), xp.read(wanted), rtol=1e-6, atol=1e-5)

@@ -15,7 +15,7 @@ def leaves(xp, *arrays, dtype=None):
 
 
 @pytest.mark.parametrize("through_lse", [False, True])
-def test_attention(xp, through_lse):
+def test_attention(xp, planning, through_lse):
     for seed in range(30):
         mask, cells = oracle.draw(seed)
         q, k, v = oracle.qkv(seed, len(cells), *cells.shape[-2:], v_width=[8, 5, 11][seed % 3])
@@ -49,7 +49,7 @@ def test_causal_attention_in_other_dtypes(xp, dtype, tolerance, size):
         np.testing.assert_allclose(xp.read(x.grad), wanted, rtol=tolerance, atol=tolerance)
 
 
-def test_apply_and_softmax(xp):
+def test_apply_and_softmax(xp, planning):
     for seed in range(30):
         mask, cells = oracle.draw(seed)
         values, upstream = np.random.default_rng(seed).standard_normal((2, *cells.shape))

@@ -7,18 +7,6 @@ import pytest
 
 import attnmask as am
 import oracle
-from attnmask._layout import plan
-
-
-@pytest.fixture(params=["usual", "eager"])
-def planning(request, monkeypatch):
-    """ "eager" plans even small inputs, row by row, as only large ones would be."""
-    if request.param == "eager":
-        for name in ("TINY", "_ROW_WORK"):
-            monkeypatch.setattr(plan, name, 0)
-        monkeypatch.setattr(plan, "_SHORT", 8)
-        monkeypatch.setattr(plan, "_WIDTH", 4)
-    return request.param
 
 
 def seeds(xp, planning="usual"):

@@ -38,7 +38,7 @@ def check_causal(model: Model, x: Array, **options: Any) -> Report:
         x: token ids or floats, (batch, time, ...), in NumPy, torch, JAX or CuPy.
         time_axis: the time axis of `x`, 1 by default. The first other axis is the batch.
         output_time_axis: the output's, if it is another.
-        batched: False if there is no batch axis.
+        batched: False if there is no batch axis; `time_axis` is then required.
         args, kwargs: the model's other arguments, which stay the same in every pass.
         input_name: pass `x` by this keyword, not as the first argument.
         output: the index, key or attribute of the result to watch, or a function that picks it.

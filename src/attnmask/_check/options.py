@@ -46,6 +46,10 @@ class Options:
         if not callable(model):
             raise TypeError(f"model must be callable, but got {type(model).__name__}")
         options = cls(**given)
+        if not options.batched and "time_axis" not in given:  # a wrong guess would clear a leak
+            raise TypeError(
+                "batched=False needs time_axis=: 0 for (time, features), 1 for (channels, time)"
+            )
         options._check_types()
         options._check_input(x)
         return options

@@ -69,11 +69,6 @@ def tested(vectors: Vectors, instructions: Instructions) -> Array:
     return cells_at(vectors, lambda vector, _: vector, instructions or ("true",))
 
 
-def first_query(grid: Grid) -> int | None:
-    """The key slot of the first query, if it is one plain number."""
-    return grid.offset
-
-
 class Outline(NamedTuple):
     """Row i sees the columns `i + low .. i + high` that are set in `keys`. None is no limit."""
 
@@ -102,7 +97,7 @@ def outline(grid: Grid, target: Target) -> Outline | None:
     if queries or groups or other:
         return None
     if low is not None or high is not None:
-        offset = first_query(grid)
+        offset = grid.offset
         if offset is None:
             return None
         # Comparing a compiler's dynamic length with a window would pin the graph to one side of it.

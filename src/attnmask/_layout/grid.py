@@ -143,6 +143,8 @@ class Grid:
     @property
     def key(self) -> object:
         """Stands for the cells in caches; None if they may differ from one call to the next."""
+        if self.diagonals is not None:
+            return (self.q_len, self.kv_len, self.diagonals)
         code = self.code
         parts: list[Any] = [code, self.formula.placement, self.q_len, self.kv_len]
         for leaf in self.leaves:

@@ -109,7 +109,7 @@ class HostCells:
         def term(kind: str, what: Any, left: Any, right: Any) -> Array:
             if kind == "band":
                 outside = _outside(height, width, what, shift)
-                return _ALL if outside is None else ~outside
+                return _ALL if outside is None else ~outside[None]
             if kind != "cmp":
                 return self.tested(batch, rows, columns, ((kind, what, left, right),))
             square = many and height >= 8 and len(left[0] + right[0]) == 2 and left[0] != right[0]

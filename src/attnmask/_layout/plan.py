@@ -123,7 +123,7 @@ def plans(grid: Grid, height: int, weight: int, *, by_row: bool = True) -> tuple
     by_row = (
         by_row and batch > 1 and not tiny and work // batch >= _ROW_WORK and kv_len > 2 * _SHORT
     )
-    cells = (q_len, kv_len, diagonals) if diagonals else grid.key
+    cells = grid.key
     key = cells and ("plan", cells, 0 if tiny else height, by_row)
     result: tuple[Plan, ...] | None = CACHE.get(key)
     if result is not None:

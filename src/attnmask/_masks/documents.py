@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import Array, entered, extremes, running_sum, target_of
+from attnmask._arrays import Array, entered, extremes, library_of, target_of
 from attnmask._formula.leaves import LIMIT, in_range, read_integers
 from attnmask._formula.terms import Data, K, Q, Rule
 from attnmask._masks.define import TOKENS, data_from, one_of, pattern, template
@@ -49,10 +49,15 @@ def _padded(lengths: Any) -> Any:
     return [[*row, *[0] * (most - len(row))] for row in lengths]
 
 
+def _running_sum(xp: Any, x: Array) -> Array:
+    """Cumulative sums along the last axis. array-api-compat's own warns under `torch.compile`."""
+    return x.cumsum(-1) if library_of(x) in ("numpy", "torch") else xp.cumulative_sum(x, axis=-1)
+
+
 def _from_tokens(name: str, array: Array, source: Any) -> Mask:
     if name == "position_ids":
         xp = target_of(array).xp
-        labels = xp.astype(running_sum(xp, xp.astype(array == 0, xp.int32)), xp.int32)
+        labels = xp.astype(_running_sum(xp, xp.astype(array == 0, xp.int32)), xp.int32)
     else:
         labels = _renumber(array) if isinstance(array, np.ndarray) else array
     rule = _by_ids if name == "ids" else _by_position_ids
@@ -105,7 +110,7 @@ def _from_bounds(name: str, array: Array, source: Any) -> Mask:
     xp = target_of(array).xp
     bounds = in_range(name, array, 0)
     if name == "lengths":
-        ends = in_range("the sum of lengths", running_sum(xp, bounds), 0)
+        ends = in_range("the sum of lengths", _running_sum(xp, bounds), 0)
         start = xp.sum(ends[..., :0], axis=-1, keepdims=True, dtype=ends.dtype)  # sharded alike
         bounds = xp.concat([start, ends], axis=-1)
     elif bounds.shape[-1] == 0 or (isinstance(bounds, np.ndarray) and not _rises_from_0(bounds)):

@@ -6,9 +6,7 @@ makes the input's device current. Launches go to that device's current stream.
 
 import functools
 
-import numpy as np
-
-from attnmask._arrays import Array, Target, entered, target_of
+from attnmask._arrays import Array, Target, bits_of, entered, target_of
 from attnmask._backends import kernel_inputs, portable, stacked
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
 from attnmask._backends.on_cupy import kernels
@@ -34,7 +32,7 @@ def _by_kernel(scores: Array, grid: Grid) -> bool:
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     """Selects among integers of the same size, as `cupy.where` has no loop for bfloat16."""
     bits = f"i{scores.itemsize}"
-    filler = np.array(fill, scores.dtype).view(bits)[()]
+    filler = bits_of(fill, scores.dtype)[()]
     with entered(target_of(scores)):
         if _by_kernel(scores, grid):
             return kernels.apply(scores, grid, int(filler), out)

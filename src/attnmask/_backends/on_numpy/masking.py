@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import HOST, Array, Target
+from attnmask._arrays import HOST, Array, Target, bits_of
 from attnmask._backends import portable
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
 from attnmask._backends.drawing import draw
@@ -20,8 +20,8 @@ from attnmask._layout.strokes import COPY, FILL, strokes
 
 _SMALL = 1 << 16  # cells that one masked copy covers sooner than a plan does
 _TASK = 1 << 21  # cells in one step of a thread: fewer, and the threads queue for the GIL
-_IN_CACHE = 1 << 17
-_INTEGERS = {size: np.dtype(f"i{size}") for size in (2, 4, 8)}
+_IN_CACHE = 1 << 17  # cells that several passes can share
+_FEW = 1 << 13  # cells that `where` covers sooner than bit operations do
 
 
 def build(grid: Grid, target: Target) -> Array:
@@ -33,15 +33,10 @@ def build(grid: Grid, target: Target) -> Array:
     return out
 
 
-def _bits(number: float, dtype: Any) -> np.ndarray:
-    """A number as the integer with the same bits."""
-    return np.array(number, dtype).view(_INTEGERS[dtype.itemsize])
-
-
 def bias(grid: Grid, target: Target, dtype: Any, fill: float) -> Array:
-    if dtype.itemsize not in _INTEGERS:
+    if dtype.itemsize > 8:
         return portable.bias(grid, target, dtype, fill, apply)
-    out, bits = np.empty(grid.shape, dtype), _bits(fill, dtype)
+    out, bits = np.empty(grid.shape, dtype), bits_of(fill, dtype)
     draw(out.view(bits.dtype), grid, target, bits)
     return out
 
@@ -94,7 +89,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
     """Mask every cell. In all but tiny arrays, bit operations in cache are quicker than `where`."""
-    if scores.size <= 8192 or scores.itemsize not in _INTEGERS:
+    if scores.size <= _FEW or scores.itemsize > 8:
         if out is None:
             return np.where(hidden, scores.dtype.type(fill), scores)
         np.copyto(out, scores)
@@ -103,7 +98,7 @@ def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
     out = np.empty_like(scores) if out is None else out
     if out.strides[-2] < out.strides[-1]:  # transposed: lay the stencil out the same way
         hidden = np.ascontiguousarray(hidden.mT).mT
-    bits, batched = _bits(fill, scores.dtype), hidden.ndim > 2
+    bits, batched = bits_of(fill, scores.dtype), hidden.ndim > 2
     source, target = scores.view(bits.dtype), out.view(bits.dtype)
     step = max(_IN_CACHE * len(out) // out.size, 1) if out.ndim > 2 else len(out)
     keep = None if batched else np.subtract(hidden, 1, dtype=bits.dtype)

@@ -11,7 +11,7 @@ import torch
 from attnmask._arrays import Array, Target, is_dtensor, is_plain_tensor, is_traced
 from attnmask._backends import portable
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
-from attnmask._backends.on_torch import autograd, cpu, gpu, graph
+from attnmask._backends.on_torch import autograd, cpu
 from attnmask._backends.on_torch.cpu import attention as cpu_attention
 from attnmask._layout.grid import Grid
 
@@ -30,6 +30,12 @@ def _sharded() -> Any:
     import attnmask._backends.on_torch.sharded as sharded
 
     return sharded
+
+
+def _gpu() -> Any:
+    import attnmask._backends.on_torch.gpu as gpu
+
+    return gpu
 
 
 def _draws(grid: Grid, device: Any) -> bool:
@@ -78,7 +84,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     if not _on_cpu(grid, scores):
         if is_dtensor(scores):
             return _sharded().apply(scores, grid, fill, out)
-        return (portable.apply if scores.is_cpu else gpu.apply)(scores, grid, fill, out)
+        return (portable if scores.is_cpu else _gpu()).apply(scores, grid, fill, out)
     if (out is None or out is scores) and (
         done := cpu.apply_small(scores, grid, fill, out)
     ) is not None:
@@ -90,11 +96,13 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
     if not _on_cpu(grid, scores):
         if is_dtensor(scores):
             return _sharded().softmax(scores, grid, out)
-        return (portable.softmax if scores.is_cpu else gpu.softmax)(scores, grid, out)
+        return (portable if scores.is_cpu else _gpu()).softmax(scores, grid, out)
     return autograd.softmax(cpu, scores, grid, out)
 
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
+    import attnmask._backends.on_torch.graph as graph  # any call lets an exported program load
+
     if _on_cpu(grid, q, k, v):
         if not autograd.tracked(q, k, v):
             return cpu_attention.forward(q, k, v, grid, scale)
@@ -102,7 +110,7 @@ def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[A
     if is_dtensor(q) or is_dtensor(k) or is_dtensor(v):
         return _sharded().attention(q, k, v, grid, scale)  # type: ignore[no-any-return]
     if not q.is_cpu:
-        return gpu.attention(q, k, v, grid, scale)
+        return _gpu().attention(q, k, v, grid, scale)  # type: ignore[no-any-return]
     if graph.can_serve(grid):
         return graph.attention(q, k, v, grid, scale)
     with torch.autocast("cpu", enabled=False):

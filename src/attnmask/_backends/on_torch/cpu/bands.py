@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnmask._arrays import Array, lasting_tensor
+from attnmask._arrays import Array, bits_of, lasting_tensor
 from attnmask._backends.drawing import draw
 from attnmask._backends.on_torch.cpu.select import CPU
 from attnmask._layout.cache import CACHE
@@ -17,7 +17,7 @@ from attnmask._layout.stencil import Stencils, scattered
 
 _RUN = 32  # bands in one call, whose result should still be in cache when it is copied
 NARROW = 32  # with few keys and no bias, the kernel turns a row of NaN scores into zeros
-_FILLS = [np.array(-np.inf, f"f{size}").view(f"i{size}") for size in (4, 8)]
+_FILLS = [bits_of(-np.inf, dtype) for dtype in (np.float32, np.float64)]
 
 
 def is_small(q: Array, grid: Grid) -> bool:
@@ -89,7 +89,7 @@ class Biases:
 
 def whole_bias(q: Array, grid: Grid) -> Array:
     """The additive mask of all cells, for work too small to plan."""
-    fill, key = _fill(q), (grid.q_len, grid.kv_len, grid.diagonals) if grid.diagonals else grid.key
+    fill, key = _fill(q), grid.key
     key = key and (whole_bias, key, fill.itemsize)
     bias = CACHE.get(key)
     if bias is None:
