@@ -8,6 +8,7 @@ from attnmask._layout.diagonals import diagonal_line, from_line
 from attnmask._layout.grid import Grid
 from attnmask._layout.host import HostCells
 from attnmask._layout.plan import plans
+from attnmask._layout.stencil import whole_stencil
 
 _IN_CACHE = 1 << 19  # cells in one step
 _PLANNED = 1 << 21  # cells in a matrix, from which skipping pays for a plan
@@ -21,6 +22,14 @@ def draw(out: np.ndarray, grid: Grid, target: Target, fill: np.ndarray | None = 
     if grid.diagonals is not None:
         line = diagonal_line(q_len, kv_len, *grid.diagonals)
         out[...] = from_line(line if fill is None else ~line * fill, q_len, kv_len)
+        return
+    if not grid.code.batched and grid.offset is not None and q_len > 1 and out.size <= _IN_CACHE:
+        # With no data, the same cells will be asked for again.
+        stencil = whole_stencil(grid, target, out.ndim)
+        if fill is None:
+            np.invert(stencil, out)
+        else:
+            np.multiply(stencil, fill, out)
         return
     stack, cells = out.reshape(-1, q_len, kv_len), HostCells(grid, target)
 

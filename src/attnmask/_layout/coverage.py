@@ -22,20 +22,16 @@ def check_positions(grid: Placed) -> None:
 
 def check_coverage(grid: Placed) -> bool:
     """Refuse data that does not cover the sequence. False if that cannot be told on the host."""
-    covered, code, values = True, grid.code, grid.values
+    covered, code, vectors = True, grid.code, None
     # Queries that end with the keys, the usual case, are covered by data for just those keys.
     usual = grid.offset is not None and grid.static and grid.offset + grid.q_len == grid.kv_len
     for demand in code.demands:
-        _, source, (op, leaf) = demand
-        if op in ("fits", "from_end"):
+        _, source, step = demand
+        if step[0] in ("fits", "from_end"):
             _check_lengths(grid, demand)
-        elif not (
-            usual
-            and op == "take"
-            and not code.sides[source][1]
-            and values[leaf].shape[-1] == grid.kv_len
-        ):
-            covered = _check_extent(grid, demand) and covered
+        elif not usual or code.sides[source][1] or extent(step, grid.values) != grid.kv_len:
+            vectors = vectors or (Vectors(grid) if grid.static else None)
+            covered = _check_extent(grid, demand, vectors) and covered
     return covered
 
 
@@ -55,18 +51,19 @@ def _check_lengths(grid: Placed, demand: Demand) -> None:
             )
 
 
-def _check_extent(grid: Placed, demand: Demand) -> bool:
+def _check_extent(grid: Placed, demand: Demand, vectors: Vectors | None) -> bool:
     (axis, steps), placed = grid.code.sides[demand.source], bool(grid.formula.placement)
     size, length = extent(demand.step, grid.values), grid.kv_len if axis == "k" else grid.q_len
     start, known = None if steps else grid.start(axis), True
     if start is not None:
         least = most = start + length
     else:
-        index = Vectors(grid).side(demand.source) if grid.static else None
+        index = None if vectors is None else vectors.side(demand.source)
         if index is None or not index.size:
             return False
-        least, most = int(index.max(axis=-1).min()) + 1, int(index.max()) + 1
-        known = bool(index.min() >= 0)
+        first, last = extremes(index)
+        known, most = first >= 0, last + 1
+        least = most if placed or len(index) == 1 else int(index.max(axis=-1).min()) + 1
     if most > size or (not placed and least < size):
         tokens = size if placed else size + length - (most if most > size else least)
         raise ValueError(

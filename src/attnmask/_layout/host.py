@@ -37,12 +37,14 @@ def _source(code: Code, index: int, in_order: str) -> tuple[str, str, int]:
 
 @functools.lru_cache(maxsize=128)
 def _prepared(code: Code, guarded: bool, in_order: str) -> tuple[Band, Instructions]:
-    """The band that bounds the whole mask, and the rest, with `_source`s and "band" terms.
+    """The band that bounds the whole mask, and the rest, with `_source`s, "band"s and "table"s.
 
     `in_order` names the axes whose tokens sit at consecutive positions that the data covers.
     """
 
     def rewritten(term: Any) -> Any:
+        if term[0] == "dense" and in_order == "qk":
+            return ("table", *term[1:])
         if isinstance(term, str) or term[0] != "cmp":
             return term
         sides: list[Side] = [code.sides[index] for index in term[2:]]
@@ -110,6 +112,12 @@ class HostCells:
             if kind == "band":
                 outside = _outside(height, width, what, shift)
                 return _ALL if outside is None else ~outside[None]
+            if kind == "table":
+                table = grid.values[what]
+                table = (
+                    table[None] if table.ndim == 2 else table[batch if len(table) > 1 else EVERY]
+                )
+                return table[:, grid.offset :][:, rows, columns]
             if kind != "cmp":
                 return self.tested(batch, rows, columns, ((kind, what, left, right),))
             square = many and height >= 8 and len(left[0] + right[0]) == 2 and left[0] != right[0]

@@ -58,11 +58,15 @@ def reused(constructor: Callable[P, Mask]) -> Callable[P, Mask]:
     @functools.wraps(constructor)
     def call(*args: P.args, **kwargs: P.kwargs) -> Mask:
         for value in (*args, *kwargs.values()):
-            if type(value) is not int and value is not None:
+            if type(value) is not int and value is not None and not _ints(value):
                 return constructor(*args, **kwargs)
         return remembered(*args, **kwargs)
 
     return call
+
+
+def _ints(value: Any) -> bool:
+    return type(value) is tuple and all(type(item) is int for item in value)
 
 
 def template(*kinds: str) -> Callable[[Callable[..., Mask]], Callable[..., Mask]]:

@@ -201,6 +201,7 @@ def _last_keys_valid(lengths: Data) -> Mask:
     return pattern("key_padding", ALWAYS, keeps=keeps, lengths=lengths, side="left")
 
 
+@reused
 def neighborhood(grid: int | Sequence[int], kernel: int | Sequence[int]) -> Mask:
     """A window of shape `kernel` on a row-major `grid`, shifted inward at the edges (NATTEN).
 
