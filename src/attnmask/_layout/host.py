@@ -113,14 +113,10 @@ class HostCells:
                 outside = _outside(height, width, what, shift)
                 return _ALL if outside is None else ~outside[None]
             if kind == "table":
-                table = grid.values[what]
-                table = (
-                    table[None] if table.ndim == 2 else table[batch if len(table) > 1 else EVERY]
-                )
-                return table[:, grid.offset :][:, rows, columns]
+                return table_of(grid, what, batch, rows, columns)
             if kind != "cmp":
                 return self.tested(batch, rows, columns, ((kind, what, left, right),))
-            square = many and height >= 8 and len(left[0] + right[0]) == 2 and left[0] != right[0]
+            square = many and height >= 8 and left[0] + right[0] in ("qk", "kq")
             a, b = self._narrow(left, right) if square else (self._side(left), self._side(right))
             a, b = _cut(a, left[0], batch, rows, columns), _cut(b, right[0], batch, rows, columns)
             if square and width <= _SHORT:
@@ -157,6 +153,13 @@ class HostCells:
                 np.subtract(x, least, dtype=np.int64).astype(dtype) for x in sides
             ]
         return self._narrowed[sources]
+
+
+def table_of(grid: Grid, leaf: int, batch: slice, rows: slice, columns: slice) -> Array:
+    """A view of a dense array's cells, for a grid whose tokens are in order."""
+    table = grid.values[leaf]
+    table = table[None] if table.ndim == 2 else table[batch if len(table) > 1 else EVERY]
+    return table[:, grid.offset :][:, rows, columns]
 
 
 def _both(a: Array, b: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from attnmask._arrays import Array
 from attnmask._formula.code import run
 from attnmask._layout.cells import COMPARE, EVERY, cells_at
+from attnmask._layout.host import table_of
 from attnmask._layout.vectors import Vectors, is_host
 
 HIDDEN, MIXED, VISIBLE = 0, 1, 2
@@ -86,7 +87,11 @@ class Tiles:
 
     def _dense_states(self, term: tuple[Any, ...]) -> Array:
         if term[1] not in self._dense:
-            xp, visible = self.xp, cells_at(self.vectors, lambda vector, _: vector, (term,))
+            xp, grid = self.xp, self.vectors.grid
+            if xp is np and grid.unguarded and grid.offset is not None:
+                visible = table_of(grid, term[1], EVERY, slice(grid.q_len), slice(grid.kv_len))
+            else:
+                visible = cells_at(self.vectors, lambda vector, _: vector, (term,))
 
             def reduced(reduce: Any) -> Array:
                 by_query = _reduce_tiles(xp, reduce, visible.mT, self.sizes["q"])  # whole rows
