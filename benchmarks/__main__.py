@@ -9,20 +9,8 @@ import re
 from benchmarks import harness
 from tests.backends import MODULES, Backend
 
-SUITES = [
-    "scores",
-    "attention",
-    "on_jax",
-    "gpu_cases",
-    "exporters",
-    "helpers",
-    "checker",
-    "commands",
-    "patterns",
-    "sweep",
-    "sweep_jax",
-    "resources",
-]
+HEADLINES = ["scores", "attention", "on_jax", "gpu_cases", "exporters", "checker", "resources"]
+SUITES = [*HEADLINES, "sweep", "sweep_jax", "patterns", "helpers", "commands"]
 
 
 def present(name):
@@ -38,10 +26,12 @@ def main(argv=None):
     parser.add_argument("suites", nargs="*", help=f"default: {' '.join(SUITES)}")
     parser.add_argument("--backend", help="comma-separated; default: all that are present")
     parser.add_argument("-k", default="", help="only cases whose name matches this expression")
-    parser.add_argument("--quick", action="store_true", help="fewer rounds, and no sweep")
+    parser.add_argument(
+        "--quick", action="store_true", help="fewer rounds, and by default fewer suites"
+    )
     parser.add_argument("--strict", action="store_true", help="exit with 1 if a target is missed")
     options = parser.parse_args(argv)
-    suites = options.suites or [s for s in SUITES if not (options.quick and "sweep" in s)]
+    suites = options.suites or (HEADLINES if options.quick else SUITES)
     names = options.backend and options.backend.split(",")
     names = names or [name for name in MODULES if name != "strict" and present(name)]
     print(f"{platform.platform()}, {os.cpu_count()} cores, backends: {', '.join(names)}")

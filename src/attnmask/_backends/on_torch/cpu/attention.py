@@ -75,7 +75,7 @@ def forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Arr
 
 def _biased(q: Array, k: Array, v: Array, bias: Array, scale: float) -> tuple[Array, Array]:
     output, lse = _FORWARD(q, k, v, attn_mask=bias, scale=scale)
-    if bias is not None and not lse.all():  # the kernel gives an empty row an lse of 0
+    if bias is not None and lse.count_nonzero().item() < lse.numel():  # an empty row has lse 0
         lse.masked_fill_(bias.amax(-1) == -math.inf, -math.inf)
     return output, lse
 
