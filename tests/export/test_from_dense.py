@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 import attnmask as am
-import oracle
 
 CELLS = np.array([[[[1, 0, 0], [1, 1, 0]]], [[[0, 1, 0], [0, 0, 0]]]], dtype=bool)
-BROADCAST = [(3, 1), (1, 1, 3, 1), (2, 1, 3, 1), (1, 1), (2, 1, 1, 1)]
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int32", "float32"])
@@ -33,28 +31,6 @@ def test_shapes():
         assert (mask.dense(2, 3) == CELLS).all()
     keys = am.from_dense(CELLS[:, :, :1], convention="visible")
     assert (keys.dense(5, 3) == CELLS[:, :, :1]).all()
-
-
-@pytest.mark.parametrize("shape", BROADCAST)
-@pytest.mark.parametrize("kv_len", [1, 3, 5])
-def test_an_axis_of_length_one_broadcasts(xp, shape, kv_len):
-    array = np.resize([True, False, True, False, False], shape)
-    mask = am.from_dense(xp.asarray(np.where(array, 0, -math.inf)), convention="additive")
-    cells = np.broadcast_to(array, (*shape[:-2], 3, kv_len))
-    np.testing.assert_array_equal(xp.read(mask.dense(3, kv_len)), cells, strict=True)
-    np.testing.assert_array_equal(xp.read(mask.tiles(3, kv_len, size=1)), 2 * cells)
-    q, k, v = oracle.qkv(0, 2, 3, kv_len)
-    got = am.attention(*map(xp.asarray, (q, k, v)), mask)
-    np.testing.assert_allclose(xp.read(got), oracle.attention(q, k, v, cells)[0], atol=1e-5)
-
-
-def test_a_column_is_indexed_by_the_querys_position():
-    column = am.from_dense([[[1], [0], [1]]] * 2, convention="visible", heads=2)
-    assert (column & am.causal()).dense(3).tolist() == [[[[1, 0, 0], [0, 0, 0], [1, 1, 1]]]]
-    assert column.at("end").dense(2, 3).tolist() == [[[[0, 0, 0], [1, 1, 1]]]]
-    assert eval(repr(column), vars(am)) == column
-    with pytest.raises(ValueError, match="covers 3 tokens, but the queries span 4"):
-        column.dense(4)
 
 
 @pytest.mark.parametrize(
@@ -91,3 +67,11 @@ def test_a_contradiction_that_cannot_be_read_reveals_nothing():
     cells = jax.jit(lambda x: am.from_dense(x, convention="additive").dense(3))
     assert not cells(np.tri(3)).any()
     assert (cells(np.where(np.tri(3), 0, -np.inf)) == np.tri(3)).all()
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (2, 1, 3, 1), (1, 1)])
+def test_a_single_column_does_not_stand_for_every_key(shape):
+    column = am.from_dense(np.ones(shape, bool), convention="visible")
+    assert column.dense(shape[-2], 1).all()
+    with pytest.raises(ValueError, match="broadcast it"):
+        column.dense(3)

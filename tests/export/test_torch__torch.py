@@ -391,16 +391,6 @@ def test_an_empty_cross_attention_row_that_cannot_be_read():
     assert mha(x, memory, memory, **found)[0][1].isnan().all()  # why self-attention needs a key
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (2, 1, 3, 1), (2, 1, 1, 1), (1, 1)])
-@pytest.mark.parametrize("kv_len", [3, 5])
-def test_from_dense_broadcasts_as_sdpa_does(shape, kv_len):
-    array = torch.tensor(np.resize([True, False, True, False, False], shape))
-    mask, (q, k, v) = am.from_dense(array, convention="visible"), tensors(0, 2, 3, kv_len)
-    close(sdpa(q, k, v, **to_sdpa(mask, q, k)), sdpa(q, k, v, array))
-    cells = create_mask(to_flex(mask, 3, kv_len).mask_mod, 2, 1, 3, kv_len, "cpu")
-    assert cells.equal(array.expand(2, 1, 3, kv_len))
-
-
 def test_from_dense_reads_torchs_masks():
     subsequent = nn.Transformer.generate_square_subsequent_mask
     for dtype in (torch.float32, torch.bfloat16, torch.float16):

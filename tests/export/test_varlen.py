@@ -85,7 +85,6 @@ def test_a_preallocated_cache_with_an_offset_for_each_row():
         (am.same_document([0, 1, 0, 1]), {}, "several pieces"),
         (am.key_padding([1, 0, 1, 1]), {}, "between visible ones"),
         (am.sliding_window(1, sinks=1), {}, "anything but documents"),
-        (am.from_dense([[1], [0], [1], [1]], convention="visible"), {}, "anything but documents"),
         (am.key_padding(lengths=[1, 2]), {"batch": 3}, "batch of 2"),
         (am.causal(), {"names": "xformers"}, "names must be"),
     ],

@@ -122,3 +122,9 @@ def test_the_limit_on_terms():
         mask = mask | mask
     with pytest.raises(ValueError, match="at most 20000"):
         mask | mask
+
+
+def test_big_endian_data(xp):
+    valid, ids = np.array([1, 1, 0], ">i4"), np.array([0, 1, 1], ">i8")
+    cells = (am.key_padding(valid) & am.same_document(ids)).dense(3, like=xp.asarray([0]))
+    assert xp.read(cells).tolist() == [[1, 0, 0], [0, 1, 0], [0, 1, 0]]

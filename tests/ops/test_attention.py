@@ -188,3 +188,10 @@ def test_many_scattered_ranges(xp):
     q, k, v = oracle.qkv(0, 2, 1500, 1500, heads=2, kv_heads=1)
     got = xp.read(am.attention(*map(xp.asarray, (q, k, v)), mask))
     np.testing.assert_allclose(got, oracle.attention(q, k, v, visible)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_merging_keeps_a_faint_part(xp, order):
+    parts = [xp.asarray([[1e8]]), xp.asarray([[1.0]])], [xp.asarray([0.0]), xp.asarray([18.0])]
+    output, _ = am.merge_attention(parts[0][::order], parts[1][::order])
+    np.testing.assert_allclose(xp.read(output), [[1 + 1e8 * math.exp(-18)]], rtol=1e-5)

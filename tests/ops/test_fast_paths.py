@@ -199,6 +199,14 @@ def test_many_short_rows_are_masked_to_the_bit(xp, dtype, fill):
         assert (np.signbit(np.float64(xp.read(got))) == np.signbit(expected))[expected == 0].all()
 
 
+@pytest.mark.parametrize("size", [20, 1500])
+def test_a_union_of_bands(size):
+    gaps = np.arange(size) - np.arange(size)[:, None]
+    scores = np.zeros((3, size, size), np.float32)
+    got = am.apply_mask(scores, am.band(2, 0) | am.band(0, 5), fill=1)
+    assert (got == ((gaps < -2) | (gaps > 5))).all()
+
+
 @pytest.mark.only("torch")
 @pytest.mark.parametrize(("parts", "level"), [(2, 1e4), (3, 0)])
 def test_torch_merges_in_pairs(xp, monkeypatch, parts, level):

@@ -55,10 +55,6 @@ class _Writer:
         return [i for term in dict.fromkeys(terms) for i in (term, "and")]
 
 
-def _places_queries(side: Side) -> bool:
-    return side[0] == "q" and not any(op == "rows" for op, _ in side[1])
-
-
 class Code:
     """Postfix instructions: "and", "or", "not", "true", and terms `(kind, what, side, side)`.
 
@@ -92,7 +88,9 @@ class Code:
         self.batched = tuple(writer.batched.items())
         terms = [term for term in body if not isinstance(term, str)]
         # An array with a row for each query says by itself where they sit.
-        self.relates = any(_places_queries(sides[i]) for term in terms for i in term[2:])
+        self.relates = any(
+            t[0] != "dense" and "q" in (sides[t[2]][0], sides[t[3]][0]) for t in terms
+        )
         self.functions = any(term[0] == "fn" for term in terms)
 
 

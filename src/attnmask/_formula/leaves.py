@@ -60,7 +60,7 @@ def freeze(array: Array) -> Leaf:
     if library != "numpy":
         _, xp, device = target_of(array)
         return xp.asarray(array, copy=True, device=device)
-    values = np.array(array, order="C")
+    values = np.array(array, array.dtype.newbyteorder("="), order="C")  # torch takes no other
     leaf = Host(_FENCE, values)
     leaf.token = object()
     if sys.modules.get("torch") is not None:

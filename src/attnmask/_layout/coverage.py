@@ -66,10 +66,13 @@ def _check_extent(grid: Placed, demand: Demand, vectors: Vectors | None) -> bool
         least = most if placed or len(index) == 1 else int(index.max(axis=-1).min()) + 1
     if most > size or (not placed and least < size):
         tokens = size if placed else size + length - (most if most > size else least)
+        remedy = "to use a part of it, place that with .at"
+        if size == 1 and demand.pattern == "from_dense":
+            remedy = "if one column stands for every key, broadcast it to them first"
         raise ValueError(
             f"{demand.pattern} covers {tokens} tokens, but the "
             f"{'keys' if axis == 'k' else 'queries'} span {most if placed else length}. Its "
-            "data is indexed by position, so it must cover the whole sequence, cache included; to "
-            "use a part of it, place that with .at"
+            "data is indexed by position, so it must cover the whole sequence, cache included; "
+            f"{remedy}"
         )
     return known

@@ -93,6 +93,10 @@ class Grid:
             return 0
         return self.offset if self.static else None
 
+    def in_order(self, axis: str) -> bool:
+        """Whether looking data up by the position of a query or a key is just a slice of it."""
+        return self.covered and self.start(axis) is not None
+
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the mask as an array."""

@@ -5,7 +5,7 @@ its leaf, vectors are compared in the fewest bytes, and a term that holds everyw
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from attnmask._arrays import Array, Target, extremes, to_host
 from attnmask._formula.code import Code, Instructions, conjuncts, joined, run
 from attnmask._formula.formula import Band, band_of, intersect
 from attnmask._formula.leaves import LIMIT
-from attnmask._formula.terms import Side
 from attnmask._layout.cells import COMPARE, EVERY, cells_at
 from attnmask._layout.diagonals import diagonal_line, diagonal_stencil, from_line
 from attnmask._layout.grid import Grid
@@ -22,38 +21,43 @@ from attnmask._layout.vectors import Vectors
 _SHORT = 64  # columns, up to which NumPy repeats a vector sooner than it broadcasts one
 _MANY = 1 << 15  # cells, from which it pays to prepare the operands
 _ALL = np.ones((1, 1, 1), bool)
-_OPEN = (-LIMIT, LIMIT)
 
 
-def _source(code: Code, index: int, in_order: str) -> tuple[str, str, int]:
-    """A side's axis, and whether it is a "const", a "leaf" or a "side" of `Vectors`, and which."""
-    axis, steps = code.sides[index]
-    if not axis and steps[0][0] == "const":
-        return axis, "const", steps[0][1]
-    if len(steps) == 1 and steps[0][0] == "take" and axis in in_order:
-        return axis, "leaf", steps[0][1]
-    return axis, "side", index
+class _Source(NamedTuple):
+    """Where a side's values come from: a "const", a "leaf" or a "side" of `Vectors`, and which."""
+
+    axis: str
+    kind: str
+    which: int
 
 
 @functools.lru_cache(maxsize=128)
-def _prepared(code: Code, guarded: bool, in_order: str) -> tuple[Band, Instructions]:
-    """The band that bounds the whole mask, and the rest, with `_source`s, "band"s and "table"s.
+def _prepared(code: Code, guarded: bool, queries: bool, keys: bool) -> tuple[Band, Instructions]:
+    """The band that bounds the whole mask, and the rest, with `_Source`s, "band"s and "table"s.
 
-    `in_order` names the axes whose tokens sit at consecutive positions that the data covers.
+    `queries` and `keys` say whether each are in order.
     """
 
-    def rewritten(term: Any) -> Any:
-        if term[0] == "dense" and in_order == "qk":
-            return ("table", *term[1:])
-        if isinstance(term, str) or term[0] != "cmp":
-            return term
-        sides: list[Side] = [code.sides[index] for index in term[2:]]
-        band = band_of((*term[:2], *sides)) if in_order == "qk" else None
-        if band is not None:
-            return ("band", band, None, None)
-        return (*term[:2], *[_source(code, index, in_order) for index in term[2:]])
+    def source(index: int) -> _Source:
+        axis, steps = code.sides[index]
+        if not axis and steps[0][0] == "const":
+            return _Source(axis, "const", steps[0][1])
+        if len(steps) == 1 and steps[0][0] == "take" and (queries if axis == "q" else keys):
+            return _Source(axis, "leaf", steps[0][1])
+        return _Source(axis, "side", index)
 
-    outer, rest = _OPEN, []
+    def rewritten(term: Any) -> Any:
+        if isinstance(term, str) or term[0] == "fn":
+            return term
+        kind, what, left, right = term
+        if kind == "dense":
+            return ("table", what, None, None) if queries and keys else term
+        band = band_of((kind, what, code.sides[left], code.sides[right]))
+        if band is not None and queries and keys:
+            return ("band", band, None, None)
+        return (kind, what, source(left), source(right))
+
+    outer, rest = (-LIMIT, LIMIT), []
     for part in conjuncts(tuple(map(rewritten, code.guarded if guarded else code.body))):
         both = intersect(outer, part[0][1]) if len(part) == 1 and part[0][0] == "band" else None
         if both is None:
@@ -73,7 +77,7 @@ class HostCells:
     def hidden(self, batch: slice, rows: slice, columns: slice) -> Array:
         """A new array, True at hidden cells, that broadcasts to the three slices."""
         shown, outside = self._cells(batch, rows, columns)
-        return ~shown if outside is None else np.less_equal(shown, outside)
+        return ~shown if outside is None else np.less_equal(shown, outside)  # ~shown | outside
 
     def write(self, out: np.ndarray, batch: slice, rows: slice, columns: slice) -> None:
         """Set `out` to True at visible cells, and to False at the others."""
@@ -81,7 +85,7 @@ class HostCells:
         if outside is None:
             out[...] = shown
         else:
-            np.greater(shown, outside, out)
+            np.greater(shown, outside, out)  # shown & ~outside, in one pass
 
     def tested(self, batch: slice, rows: slice, columns: Any, instructions: Any = None) -> Array:
         """The visible cells, with no shortcut. `columns` may also be an array of indices."""
@@ -109,41 +113,52 @@ class HostCells:
         shift = rows.start + (grid.offset or 0) - columns.start
 
         def term(kind: str, what: Any, left: Any, right: Any) -> Array:
+            if kind == "cmp":
+                return self._compare(what, left, right, (batch, rows, columns), many)
             if kind == "band":
                 outside = _outside(height, width, what, shift)
                 return _ALL if outside is None else ~outside[None]
             if kind == "table":
                 return table_of(grid, what, batch, rows, columns)
-            if kind != "cmp":
-                return self.tested(batch, rows, columns, ((kind, what, left, right),))
-            square = many and height >= 8 and left[0] + right[0] in ("qk", "kq")
-            a, b = self._narrow(left, right) if square else (self._side(left), self._side(right))
-            a, b = _cut(a, left[0], batch, rows, columns), _cut(b, right[0], batch, rows, columns)
-            if square and width <= _SHORT:
-                a, b = _repeated(a, height, width), _repeated(b, height, width)
-            flags = what == "==" and right[1:] == ("const", 1) and a.dtype == bool
-            result = a if flags else COMPARE[what](a, b)
-            return _ALL if many and not square and result.all() else result
+            return self.tested(batch, rows, columns, ((kind, what, left, right),))
 
-        guarded = not grid.unguarded
-        in_order = "" if guarded else "k" if grid.offset is None else "qk"
-        outer, rest = _prepared(grid.code, guarded, in_order)
+        band, rest = _prepared(
+            grid.code, not grid.unguarded, grid.in_order("q"), grid.in_order("k")
+        )
         logic = (_both, _either) if many else (np.bitwise_and, np.bitwise_or)
         shown = run(rest, term, _ALL, logic[0], logic[1], np.invert)
-        outside = _outside(height, width, outer, shift)
+        outside = _outside(height, width, band, shift)
         if outside is not None and many and (width <= _SHORT or shown.shape[2] == 1):
             shown = _repeated(shown, height, width)
         return shown, outside
 
-    def _side(self, source: tuple[str, str, int]) -> Array:
-        axis, kind, index = source
-        if kind != "leaf":
-            return index if kind == "const" else self._made().side(index)
-        data = self._grid.values[index]
-        data = data if data.ndim == 2 else data[None]
-        return data[:, self._grid.offset :] if axis == "q" and self._grid.offset else data
+    def _compare(
+        self, op: str, left: _Source, right: _Source, area: tuple[slice, slice, slice], many: bool
+    ) -> Array:
+        _, rows, columns = area
+        height, width = rows.stop - rows.start, columns.stop - columns.start
+        if many and height >= 8 and left.axis + right.axis in ("qk", "kq"):
+            a, b = self._narrow(left, right)
+            a, b = _cut(a, left.axis, *area), _cut(b, right.axis, *area)
+            if width <= _SHORT:
+                a, b = _repeated(a, height, width), _repeated(b, height, width)
+            return COMPARE[op](a, b)
+        a = _cut(self._side(left), left.axis, *area)
+        if right.kind != "const":
+            result = COMPARE[op](a, _cut(self._side(right), right.axis, *area))
+        else:  # flags are their own answer
+            flags = op == "==" and right.which == 1 and a.dtype == bool
+            result = a if flags else COMPARE[op](a, right.which)
+        return _ALL if many and result.all() else result
 
-    def _narrow(self, *sources: tuple[str, str, int]) -> list[Array]:
+    def _side(self, source: _Source) -> Array:
+        if source.kind != "leaf":
+            return self._made().side(source.which)
+        data = self._grid.values[source.which]
+        data = data if data.ndim == 2 else data[None]
+        return data[:, self._grid.offset :] if source.axis == "q" else data
+
+    def _narrow(self, *sources: _Source) -> list[Array]:
         """Two sides, counted from their least value, in the fewest bytes that hold them."""
         if sources not in self._narrowed:
             sides = [self._side(source) for source in sources]
@@ -172,8 +187,6 @@ def _either(a: Array, b: Array) -> Array:
 
 
 def _cut(x: Array, axis: str, batch: slice, rows: slice, columns: slice) -> Array:
-    if type(x) is int:
-        return x
     if len(x) == 1:
         batch = EVERY
     return x[batch, rows, None] if axis == "q" else x[batch, None, columns if axis else EVERY]

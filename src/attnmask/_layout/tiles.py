@@ -88,7 +88,7 @@ class Tiles:
     def _dense_states(self, term: tuple[Any, ...]) -> Array:
         if term[1] not in self._dense:
             xp, grid = self.xp, self.vectors.grid
-            if xp is np and grid.unguarded and grid.offset is not None:
+            if xp is np and grid.in_order("q") and grid.in_order("k"):
                 visible = table_of(grid, term[1], EVERY, slice(grid.q_len), slice(grid.kv_len))
             else:
                 visible = cells_at(self.vectors, lambda vector, _: vector, (term,))

@@ -132,7 +132,7 @@ class Vectors:
                 value = self._shared(*steps[0])
             elif not steps:
                 value = self.positions(axis)
-            elif len(steps) == 1 and steps[0][0] == "take" and self._in_order(axis):
+            elif len(steps) == 1 and steps[0][0] == "take" and self.grid.in_order(axis):
                 value, start = self._integers(steps[0][1]), self.grid.start(axis)
                 length = self.grid.kv_len if axis == "k" else self.grid.q_len
                 value = None if value is None else value[:, start : start + length]
@@ -141,10 +141,6 @@ class Vectors:
                 value = None if value is None else self._step(value, *steps[-1])
             self._sides[axis, steps] = value
         return self._sides[axis, steps]
-
-    def _in_order(self, axis: str) -> bool:
-        """Whether looking data up by position is just a slice of it."""
-        return self.grid.covered and self.grid.start(axis) is not None
 
     def _shared(self, op: str, operand: Any) -> Array:
         if op == "value":

@@ -22,8 +22,8 @@ def from_dense(array: Any, *, convention: str, heads: int | None = None) -> Mask
 
     `convention` says what the array means, and is never guessed: "visible" (True or 1 may attend:
     SDPA, JAX), "hidden" (True or 1 may not: `nn.MultiheadAttention`) or "additive" (0 may attend,
-    -1000 or less may not). A single row, as in `(batch, 1, 1, kv)`, serves every query, and a
-    single column every key. For a `(batch, tokens)` padding mask, use `key_padding`.
+    -1000 or less may not). A single row, as in `(batch, 1, 1, kv)`, serves every query. For a
+    `(batch, tokens)` padding mask, use `key_padding`.
     """
     if convention not in ("visible", "hidden", "additive"):
         raise ValueError(
@@ -50,12 +50,8 @@ def from_dense(array: Any, *, convention: str, heads: int | None = None) -> Mask
 
 
 def _rule(visible: Array, table: Data) -> Rule:
-    """An axis of length 1 broadcasts, which leaves flags on the keys or on the queries."""
-    rows, columns = visible.shape[-2:]
-    if rows == 1:
-        return data_from(visible[..., 0, :])[K.clip(0, 0) if columns == 1 else K] == 1
-    if columns == 1:
-        return data_from(visible[..., 0])[Q.then("rows", table)] == 1
+    if visible.shape[-2] == 1:
+        return data_from(visible[..., 0, :])[K] == 1
     return Rule(("dense", table, Q.then("rows", table).side, K.then("cols", table).side))
 
 

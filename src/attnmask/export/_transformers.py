@@ -90,7 +90,7 @@ def _within(kind: Kind, facts: Model, q: Array, k: Array) -> Array:
 
 
 def _as_cached(step: Step, visible: Array, kind: Kind, cache: Any) -> Array:
-    """The cells of the keys that some layers' cache holds, with no row left empty."""
+    """The cells of the keys that some layers' cache holds. It fills `visible`'s empty rows."""
     (_, xp, device), (rows, q_len, kv_len) = step.target, visible.shape
     width, start = (kv_len, 0) if cache is None else cache.get_mask_sizes(q_len, kind.layer)
     if start:

@@ -51,8 +51,7 @@ def to_varlen(
     if grid.batch not in (None, 1, rows):
         raise ValueError(f"the mask has a batch of {grid.batch}, so batch cannot be {rows}")
     target, parts = choose_target(like, xp, device, home_of(grid)), factors(grid)
-    by_row = parts.queries and not grid.code.relates  # an array's column
-    if parts.other or by_row or (parts.low or 0) > 0 or (parts.high or 0) < 0:
+    if parts.other or (parts.low or 0) > 0 or (parts.high or 0) < 0:
         refuse("anything but documents, chunks, padding and a window around the query")
     with entered(target):
         if grid.static and grid.readable:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from attnmask._arrays import HOST, Array
+from attnmask._arrays import HOST, Array, bits_of
 from attnmask._backends import on_numpy
 from attnmask._backends.drawing import draw
 from attnmask._layout.grid import Grid
@@ -49,7 +49,7 @@ def build(grid: Grid, place: Any, dtype: Any, fill: float | None) -> Array:
     if fill is None:
         draw(out, grid, HOST)
     else:
-        bits = np.array(fill, dtype).view(f"i{dtype.itemsize}")
+        bits = bits_of(fill, dtype)
         draw(out.view(bits.dtype), grid, HOST, bits)
     return _adopt(out, like)
 

@@ -36,7 +36,9 @@ class _StoredVectors(Vectors):
 
     def _is_free(self, axis: str, steps: tuple[Step, ...]) -> bool:
         names = [name for name, _ in steps]
-        return self._in_order(axis) if names == ["take"] else {"add", "const"}.issuperset(names)
+        if names == ["take"]:
+            return bool(self.grid.in_order(axis))
+        return {"add", "const"}.issuperset(names)
 
     def side(self, index: int) -> Array:
         return self._costly[index] if index in self._costly else super().side(index)
@@ -58,9 +60,8 @@ def cells(grid: Grid, ndim: int, scores: Array = None, on_one_cpu: bool = False)
     def term(kind: str, what: Any, left: int, right: int) -> Array:
         if kind == "cmp":
             return COMPARE[what](side(left), side(right))
-        q, k = grid.start("q"), grid.start("k")
-        if kind == "dense" and grid.covered and q is not None and k is not None:
-            part = vectors.leaf(what)[..., q : q + grid.q_len, k : k + grid.kv_len]
+        if kind == "dense" and grid.in_order("q") and grid.in_order("k"):
+            part = vectors.leaf(what)[..., grid.start("q") :, :][..., : grid.q_len, : grid.kv_len]
             return aligned(jnp, part if part.ndim == 3 else part[None], ndim)
         visible = cells_at(
             vectors, lambda x, _: whole_rows(x, scores), ((kind, what, left, right),)

@@ -72,8 +72,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     if unplanned(grid, scores.size) and (diagonals is None or kv_len <= 64):
         return _select(out, scores, whole_stencil(grid, HOST, scores.ndim), fill)
     if out is None:
-        transposed = not scores.flags.c_contiguous and scores.mT.flags.c_contiguous
-        out = np.empty_like(scores, order="K" if transposed else "C")
+        out = _result_for(scores)
     if not scores.size:
         return out
     if diagonals is not None and scores.flags.c_contiguous and out.flags.c_contiguous:
@@ -87,6 +86,11 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     return out
 
 
+def _result_for(scores: Array) -> Array:
+    transposed = not scores.flags.c_contiguous and scores.mT.flags.c_contiguous
+    return np.empty_like(scores, order="K" if transposed else "C")
+
+
 def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
     """Mask every cell. In all but tiny arrays, bit operations in cache are quicker than `where`."""
     if scores.size <= _FEW or scores.itemsize > 8:
@@ -95,7 +99,7 @@ def _select(out: Array, scores: Array, hidden: Array, fill: float) -> Array:
         np.copyto(out, scores)
         np.copyto(out, fill, "unsafe", hidden)
         return out
-    out = np.empty_like(scores) if out is None else out
+    out = _result_for(scores) if out is None else out
     if out.strides[-2] < out.strides[-1]:  # transposed: lay the stencil out the same way
         hidden = np.ascontiguousarray(hidden.mT).mT
     bits, batched = bits_of(fill, scores.dtype), hidden.ndim > 2

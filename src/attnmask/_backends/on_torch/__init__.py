@@ -13,9 +13,8 @@ from attnmask._backends import portable
 from attnmask._backends.arguments import Memory, check_distinct_cells, check_overlap
 from attnmask._backends.on_torch import autograd, cpu
 from attnmask._backends.on_torch.cpu import attention as cpu_attention
+from attnmask._backends.on_torch.cpu.select import CPU
 from attnmask._layout.grid import Grid
-
-_CPU = torch.device("cpu")
 
 
 def _on_cpu(grid: Grid, *tensors: Array) -> bool:
@@ -44,7 +43,7 @@ def _draws(grid: Grid, device: Any) -> bool:
         return False
     if device is None:  # `set_default_device` and `with torch.device` work through a function mode
         return not torch._C._len_torch_function_stack() and torch._C._get_default_device() == "cpu"
-    return bool(device == ("cpu" if type(device) is str else _CPU))
+    return bool(device == ("cpu" if type(device) is str else CPU.device))
 
 
 def build(grid: Grid, target: Target) -> Array:

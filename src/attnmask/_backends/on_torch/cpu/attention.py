@@ -185,7 +185,7 @@ def _accumulate(q: Array, k: Array, v: Array, grid: Grid, block: Any) -> list[Ar
 
 
 def merge(outputs: list[Array], lses: list[Array]) -> tuple[Array, Array] | None:
-    """Parts joined two at a time, each pair in one pass. None unless all rows have keys in all."""
+    """Parts joined two at a time. None unless all rows have keys in all."""
     output, lse = outputs[0], lses[0]
     if (
         len(outputs) < 2
@@ -197,5 +197,6 @@ def merge(outputs: list[Array], lses: list[Array]) -> tuple[Array, Array] | None
         gap = other_lse - lse
         if not _finite(gap.detach()):
             return None
-        output, lse = output.lerp(other, gap.sigmoid_().unsqueeze(-1)), lse.logaddexp(other_lse)
+        gap, lse = gap.unsqueeze(-1), lse.logaddexp(other_lse)
+        output = (output * gap.neg().sigmoid_()).addcmul_(other, gap.sigmoid())
     return output, lse

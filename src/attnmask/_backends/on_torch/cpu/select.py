@@ -18,7 +18,7 @@ from attnmask._layout.diagonals import Diagonals, diagonal_stencil
 from attnmask._layout.stencil import Stencils
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-CPU = Target("torch", namespace_named("torch"), "cpu")
+CPU = Target("torch", namespace_named("torch"), torch.device("cpu"))
 
 
 def cached(make: Callable[..., Any], *arguments: Any) -> Any:
