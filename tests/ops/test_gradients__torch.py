@@ -59,10 +59,12 @@ def test_apply_and_softmax(xp, planning):
         )
         (got,) = torch.autograd.grad(am.apply_mask(scores, mask), scores, xp.asarray(spoiled))
         np.testing.assert_array_equal(xp.read(got), np.where(cells, np.float32(upstream), 0))
-        (got,) = torch.autograd.grad(am.masked_softmax(scores, mask), scores, xp.asarray(spoiled))
         weights = oracle.softmax(values, cells)[0]
         expected = weights * (upstream - (weights * upstream).sum(-1, keepdims=True))
-        np.testing.assert_allclose(xp.read(got), expected, atol=1e-6)
+        for grad in map(xp.asarray, (spoiled, upstream)):
+            (got,) = torch.autograd.grad(am.masked_softmax(scores, mask), scores, grad)
+            np.testing.assert_allclose(xp.read(got), expected, atol=1e-6)
+            assert not xp.read(got)[~cells].any()
 
 
 def test_gradient_through_a_hidden_score(xp):

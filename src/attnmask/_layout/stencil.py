@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnmask._arrays import Target
-from attnmask._layout.cache import CACHE
+from attnmask._layout.cache import BUDGET, CACHE
 from attnmask._layout.cells import EVERY
 from attnmask._layout.diagonals import clipped, diagonal_stencil
 from attnmask._layout.grid import Grid
@@ -23,7 +23,7 @@ def whole_stencil(grid: Grid, target: Target, ndim: int) -> np.ndarray:
     hidden: np.ndarray | None = CACHE.get(key)
     if hidden is None:
         hidden = HostCells(grid, target).hidden(EVERY, slice(0, grid.q_len), slice(0, grid.kv_len))
-        CACHE.keep(key, hidden, hidden.nbytes + grid.key_bytes)
+        CACHE.keep(key, hidden, hidden.nbytes + grid.key_bytes, BUDGET // 2)
     return hidden[0] if len(hidden) == 1 else hidden[(EVERY,) + (None,) * (ndim - 3)]
 
 

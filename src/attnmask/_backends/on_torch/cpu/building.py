@@ -1,22 +1,32 @@
-"""Bool and additive masks as new CPU tensors. NumPy draws them, in torch's own memory."""
+"""Bool and additive masks as new CPU tensors. NumPy draws most, in torch's own memory."""
 
 from typing import Any
 
 import torch
 
-from attnmask._arrays import Array
+from attnmask._arrays import Array, lasting_tensor
 from attnmask._backends.drawing import draw
 from attnmask._backends.on_torch.cpu.select import CPU, cached, fill_bits, hidden_cells
 from attnmask._backends.on_torch.memory import advised, numpy_view
+from attnmask._layout.diagonals import diagonal_line
 from attnmask._layout.grid import Grid
 
 _SMALL = 1 << 15  # cells that are negated sooner than drawn
+_FLIPPED = 1 << 24  # up to here, torch's threads gain more than huge pages do
+
+
+def _upside_down(rows: int, columns: int, low: int, high: int) -> Array:
+    """A view of one line: strides cannot be negative, so its rows are in reverse order."""
+    line = lasting_tensor(diagonal_line(rows, columns, low, high))
+    return line.as_strided((rows, columns), (1, 1))
 
 
 def build(grid: Grid) -> Array:
-    if grid.diagonals is not None and grid.q_len > 1 and 0 < grid.q_len * grid.kv_len <= _SMALL:
-        return cached(hidden_cells, grid.q_len, grid.kv_len, *grid.diagonals).logical_not()
-    shape = grid.shape
+    shape, diagonals = grid.shape, grid.diagonals
+    if diagonals is not None and shape[0] > 1 and 0 < (size := shape[0] * shape[1]) <= _FLIPPED:
+        if size <= _SMALL:
+            return cached(hidden_cells, *shape, *diagonals).logical_not()
+        return _upside_down(*shape, *diagonals).flip(0).contiguous()
     out = advised(torch.empty(*shape, dtype=torch.bool, device=CPU.device))
     draw(numpy_view(out, shape, bool), grid, CPU)
     return out

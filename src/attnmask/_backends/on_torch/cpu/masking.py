@@ -18,7 +18,7 @@ from attnmask._backends.on_torch.cpu.select import (
 )
 from attnmask._backends.on_torch.memory import empty
 from attnmask._backends.walk import cut, paint, unplanned
-from attnmask._layout.cache import CACHE
+from attnmask._layout.cache import BUDGET, CACHE
 from attnmask._layout.diagonals import clipped
 from attnmask._layout.grid import Grid
 from attnmask._layout.plan import plans
@@ -26,6 +26,7 @@ from attnmask._layout.stencil import Stencils, whole_stencil
 from attnmask._layout.strokes import COPY, FILL, strokes
 
 _SMALL = 1 << 15  # cells that one masked_fill covers sooner than a plan does
+_WARM = 1 << 25  # below these bytes, one pass in cache beats the many small steps of a plan
 
 
 def _minus_inf(dtype: Any) -> Array:
@@ -77,7 +78,8 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     if diagonals and not short and scores.is_contiguous() and out.is_contiguous():
         _apply_strokes(out, scores, *diagonals, fill)
         return out
-    if unplanned(grid, scores.numel()):
+    warm = scores.nbytes < _WARM and math.prod(grid.shape) < BUDGET // 2  # its stencil is kept
+    if unplanned(grid, scores.numel()) or (warm and not diagonals and out is not scores):
         return _select(out, scores, grid, fill)
     lead = scores.shape[:-2]
     count = math.prod(lead)
@@ -87,13 +89,13 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 
 def _select(out: Array, scores: Array, grid: Grid, fill: float) -> Array:
-    """Mask every cell in one go. Making a selector pays only where several matrices share it."""
+    """Mask every cell in one go. A selector pays only if several matrices share it, in cache."""
     key = grid.key
     key = key and (key, scores.ndim, scores.dtype, fill.hex())
     chosen = CACHE.get(key)
     if chosen is None:
         hidden = whole_stencil(grid, CPU, scores.ndim)
-        if scores.numel() < 3 * hidden.size:
+        if scores.numel() < 3 * hidden.size or grid.q_len * grid.kv_len > 1 << 17:
             value = scores.new_full((), fill)
             return torch.where(torch.from_numpy(hidden), value, scores.detach(), out=out)
         chosen = selector(hidden, scores.dtype, fill.hex())

@@ -84,6 +84,9 @@ def softmax(scores: Array, grid: Grid, out: Array) -> Array:
 
 def softmax_backward(grad: Array, weights: Array, grid: Grid) -> Array:
     if _whole_rows(grad, grid):
+        result = torch._softmax_backward_data(grad, weights, -1, grad.dtype)
+        if math.isfinite(result.select(-1, 0).sum()):  # then hidden weights have zeroed their cells
+            return result
         grad = torch._softmax_backward_data(_masked(grad, grid, 0.0, None), weights, -1, grad.dtype)
         return _masked(grad, grid, 0.0, grad)
     clear = Brush(Stencils(grid, CPU), 0.0)
