@@ -22,11 +22,11 @@ def _upside_down(rows: int, columns: int, low: int, high: int) -> Array:
 
 
 def build(grid: Grid) -> Array:
-    shape, diagonals = grid.shape, grid.diagonals
-    if diagonals is not None and shape[0] > 1 and 0 < (size := shape[0] * shape[1]) <= _FLIPPED:
-        if size <= _SMALL:
-            return cached(hidden_cells, *shape, *diagonals).logical_not()
-        return _upside_down(*shape, *diagonals).flip(0).contiguous()
+    q_len, kv_len, shape = grid.q_len, grid.kv_len, grid.shape
+    if grid.diagonals is not None and q_len > 1 and 0 < q_len * kv_len <= _FLIPPED:
+        if q_len * kv_len <= _SMALL:
+            return cached(hidden_cells, q_len, kv_len, *grid.diagonals).logical_not()
+        return _upside_down(q_len, kv_len, *grid.diagonals).flip(0).contiguous()
     out = advised(torch.empty(*shape, dtype=torch.bool, device=CPU.device))
     draw(numpy_view(out, shape, bool), grid, CPU)
     return out
