@@ -43,8 +43,12 @@ def test_sizes_beyond_any_length(xp):
     np.testing.assert_array_equal(xp.read(mask.dense(5, like=xp.asarray([0]))), np.tri(5))
 
 
-def test_the_last_offset():
-    assert am.causal().at(offset=2**30 - 1).dense(3).all()
+@pytest.mark.parametrize("form", [int, lambda offset: [0, offset]])
+def test_the_last_position(xp, form):
+    mask, like = am.band(sys.maxsize, sys.maxsize).at(offset=form(2**30 - 3)), xp.asarray([0])
+    assert xp.read(mask.dense(3, like=like)).all()
+    with pytest.raises(ValueError, match=r"below 2\*\*30, but 4 queries"):
+        mask.dense(4, like=like)
 
 
 def test_a_callable_that_cannot_be_hashed():

@@ -213,3 +213,24 @@ def test_one_compiled_function_takes_several_formulas(compile_):
     compiled, x = compile_(everything), tokens(20)
     for mask in (am.sliding_window(3), am.sliding_window(5), am.same_document(lengths=[4, 16])):
         torch.testing.assert_close(compiled(x, mask), everything(x, mask))
+
+
+@pytest.mark.parametrize("length", [8, 100, 700])
+@pytest.mark.parametrize("padded", [False, True])
+def test_views_that_negate_lazily(length, padded):
+    def lazy(x):
+        return torch.complex(x, -x).conj().imag
+
+    mask = am.causal() & am.key_padding(lengths=[length, 3]) if padded else am.causal()
+    x = tokens(length)
+    scores = (x @ x.mT).requires_grad_()
+    assert lazy(x).is_neg()
+    torch.testing.assert_close(am.attention(*[lazy(x)] * 3, mask), am.attention(x, x, x, mask))
+    for operation in (am.apply_mask, am.masked_softmax):
+        expected, given, out = operation(scores, mask), scores.detach(), lazy(scores.detach())
+        torch.testing.assert_close(operation(lazy(given), mask), expected)
+        torch.testing.assert_close(operation(given, mask, out=out), expected)
+        grads = [torch.autograd.grad(expected, scores, g, True) for g in (lazy(given), given)]
+        torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+    additive = lazy(mask.additive(length, like=x))
+    assert am.from_dense(additive, convention="additive").dense(length).equal(additive == 0)

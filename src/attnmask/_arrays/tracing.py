@@ -50,12 +50,17 @@ def is_traced() -> bool:
 
 
 def is_plain_tensor(*tensors: Array) -> bool:
-    """Whether torch tensors are no subclasses, and nothing traces or transforms what they do."""
+    """Whether torch tensors are just their memory, and nothing traces or transforms what they do.
+
+    A subclass is not, nor is a view that negates lazily, as `z.conj().imag` does. None passes.
+    """
     if is_traced():
         return False
     torch = sys.modules["torch"]
     for x in tensors:
-        if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+        if x is None:
+            continue
+        if (type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter) or x.is_neg():
             return False
     return True
 

@@ -24,6 +24,7 @@ def host_values(x: Any) -> np.ndarray | None:
     if compiling():
         return None
     if library == "torch":
+        x = x.resolve_neg() if x.is_neg() else x
         if not (x.is_cpu and is_plain_tensor(x)):
             return None
         wide = x.float() if x.dtype is sys.modules["torch"].bfloat16 else x

@@ -1,9 +1,12 @@
 """Checks that a mask's data and positions fit a sequence, as far as shapes and host values show."""
 
+from typing import Any
+
 import numpy as np
 
 from attnmask._arrays import extremes
 from attnmask._formula.code import Demand
+from attnmask._formula.leaves import LIMIT
 from attnmask._layout.vectors import Placed, Vectors, extent, is_host
 
 
@@ -18,6 +21,17 @@ def check_positions(grid: Placed) -> None:
             )
     if q is None and grid.code.relates:
         raise ValueError("this mask depends on the queries, so .at needs q_positions too")
+
+
+def check_offset(grid: Placed, offset: Any) -> None:
+    """Refuse an offset that takes the last query beyond the range of positions."""
+    if type(offset) is np.ndarray:
+        _, offset = extremes(offset)
+    if grid.static and type(offset) is int and offset + grid.q_len > LIMIT:
+        raise ValueError(
+            f"positions must stay below 2**30, but {grid.q_len} queries from offset {offset} pass "
+            "it; subtract the same amount from the positions of the queries and the keys"
+        )
 
 
 def check_coverage(grid: Placed) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 from attnmask._arrays import compiling
 from attnmask._formula.code import Code, Instructions, lower
 from attnmask._formula.formula import Formula, Leaves
-from attnmask._formula.leaves import LIMIT, Host, is_symbolic, thaw_all
-from attnmask._layout.coverage import check_coverage, check_positions
+from attnmask._formula.leaves import LIMIT, Host, is_symbolic, thaw, thaw_all
+from attnmask._layout.coverage import check_coverage, check_offset, check_positions
 from attnmask._layout.vectors import is_host
 
 _PLACES = {"offset": ((0, 1),), "positions": ((0, 2), (1, 2))}  # as `Code.batched`
@@ -54,8 +54,11 @@ class Grid:
         self.formula, self.leaves, self.q_len, self.kv_len = formula, leaves, q_len, kv_len
         self.values: Any = leaves
         placement = formula.placement
-        offset = leaves[0] if placement == "offset" else 0
-        if placement == "end":
+        offset: Any = 0
+        if placement == "offset":
+            offset = leaves[0]
+            check_offset(self, thaw(offset))
+        elif placement == "end":
             offset = kv_len - q_len
             if offset < 0:
                 raise ValueError(

@@ -80,7 +80,7 @@ def _memory(x: Array) -> Memory:
 
 
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
-    if not _on_cpu(grid, scores):
+    if not _on_cpu(grid, scores, out):
         if is_dtensor(scores):
             return _sharded().apply(scores, grid, fill, out)
         return (portable if scores.is_cpu else _gpu()).apply(scores, grid, fill, out)
@@ -92,7 +92,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
-    if not _on_cpu(grid, scores):
+    if not _on_cpu(grid, scores, out):
         if is_dtensor(scores):
             return _sharded().softmax(scores, grid, out)
         return (portable if scores.is_cpu else _gpu()).softmax(scores, grid, out)

@@ -26,7 +26,7 @@ def _kernels(scores: Array, grid: Grid) -> Any:
 
 
 def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
-    if is_plain_tensor(scores):
+    if is_plain_tensor(scores, out):
         if engine := _kernels(scores, grid):
             return autograd.apply(engine, scores, grid, fill, out)
         if out is scores:
@@ -36,7 +36,7 @@ def apply(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
 
 
 def softmax(scores: Array, grid: Grid, out: Array) -> Array:
-    if not is_plain_tensor(scores):
+    if not is_plain_tensor(scores, out):
         return portable.softmax(scores, grid, out)
     if engine := _kernels(scores, grid):
         return autograd.softmax(engine, scores, grid, out)
@@ -56,7 +56,7 @@ def _by_flex(q: Array, grid: Grid) -> bool:
 
 
 def attention(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Array, Array]:
-    plain = is_plain_tensor(q) and is_plain_tensor(k) and is_plain_tensor(v)
+    plain = is_plain_tensor(q, k, v)
     if (plain or compiling()) and _by_flex(q, grid):
         from attnmask._backends.on_torch import flex_attention
 
