@@ -60,8 +60,8 @@ def forward(q: Array, k: Array, v: Array, grid: Grid, scale: float) -> tuple[Arr
     inputs = _for_kernel(q, width), _for_kernel(k, width), _for_kernel(v, width)
     if flag is not None:
         output, lse = _FORWARD(*inputs, 0.0, flag, scale=scale)
-    elif is_small(q, grid):
-        output, lse = _biased(*inputs, whole_bias(q, grid), scale)
+    elif is_small(q, grid) and (bias := whole_bias(q, grid)) is not None:
+        output, lse = _biased(*inputs, bias, scale)
     else:
         output, lse = _banded_forward(*inputs, grid, scale)
     if width > widths[1]:

@@ -88,13 +88,15 @@ class Biases:
 
 
 def whole_bias(q: Array, grid: Grid) -> Array:
-    """The additive mask of all cells, for work too small to plan."""
+    """The additive mask of all cells, for work too small to plan. None for shards that hide all."""
     fill, key = _fill(q), grid.key
     key = key and (whole_bias, key, fill.itemsize)
     bias = CACHE.get(key)
     if bias is None:
         bits = np.empty(grid.shape, fill.dtype)
         draw(bits, grid, CPU, fill)
+        if grid.formula.placement and bits.item(-1) and np.count_nonzero(bits) == bits.size:
+            return None
         bias = CACHE.keep(key, _floats(bits), bits.nbytes + grid.key_bytes)
     return bias
 
