@@ -25,7 +25,7 @@ class Case:
     most_copies: float | None = None
     flops: float | None = None  # useful work, compared with the machine's matrix product
     tolerance: float | None = 1e-4  # for comparing results with the peers'; None skips that
-    pause: float = 0.0  # seconds before each sample, in which idle threads stop spinning
+    pause: float = 0.0  # seconds before each sample, in which the last call's threads come to rest
     notes: list[str] = field(default_factory=list)
 
 

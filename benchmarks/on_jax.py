@@ -87,7 +87,9 @@ def attention(backend, kind, shape, target, dtype="float32", how="jit", kv_heads
         ours = lambda: am.attention(q, k, v, make())  # noqa: E731
     cells = float(np.mean(visible)) * batch * heads * q.shape[2] * length
     flops = None if how == "backward" or step else 4 * cells * width
-    return Case(ours, peers, target, flops=flops, tolerance=None)
+    # XLA unmaps the peer's scores after it reports the result, which would hold up our next call.
+    pause = 0.2 if batch * heads * q.shape[2] * length >= 1 << 25 else 0.0
+    return Case(ours, peers, target, flops=flops, tolerance=None, pause=pause)
 
 
 def _score_cases(backend):

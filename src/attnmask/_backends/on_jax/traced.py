@@ -25,7 +25,16 @@ def _stored(tree: Any) -> Any:
     return jax.lax.cond(always, lambda x: x, functools.partial(jax.tree.map, jnp.invert), tree)
 
 
-class _StoredVectors(Vectors):
+class _FlagVectors(Vectors):
+    """Vectors in which bools stay bools. XLA would cast and compare them again for every cell."""
+
+    def _integers(self, index: int, per_row: bool = False) -> Array:
+        value = self.leaf(index)
+        flags = getattr(value, "dtype", None) == jnp.bool
+        return jnp.atleast_2d(value) if flags else super()._integers(index, per_row)
+
+
+class _StoredVectors(_FlagVectors):
     """Vectors that are worked out once. On a CPU, XLA would do that again for every score."""
 
     def __init__(self, grid: Grid) -> None:
@@ -49,7 +58,7 @@ def cells(grid: Grid, ndim: int, scores: Array = None, on_one_cpu: bool = False)
     if rolled.is_long(grid):
         return aligned(jnp, rolled.cells(grid), ndim)
     store = on_one_cpu and not grid.code.functions and scores.size >= _STORE_FROM
-    vectors = _StoredVectors(grid) if store else Vectors(grid, TRACED)
+    vectors = _StoredVectors(grid) if store else _FlagVectors(grid, TRACED)
 
     def side(index: int) -> Array:
         """With all its axes already: reshaping the cells would cost XLA its vector instructions."""
@@ -59,7 +68,11 @@ def cells(grid: Grid, ndim: int, scores: Array = None, on_one_cpu: bool = False)
 
     def term(kind: str, what: Any, left: int, right: int) -> Array:
         if kind == "cmp":
-            return COMPARE[what](side(left), side(right))
+            values = side(left)
+            asks_if_set = what == "==" and vectors.sides[right] == ("", (("const", 1),))
+            if asks_if_set and values.dtype == jnp.bool:
+                return values
+            return COMPARE[what](values, side(right))
         if kind == "dense" and grid.in_order("q") and grid.in_order("k"):
             part = vectors.leaf(what)[..., grid.start("q") :, :][..., : grid.q_len, : grid.kv_len]
             return aligned(jnp, part if part.ndim == 3 else part[None], ndim)
