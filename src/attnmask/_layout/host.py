@@ -76,16 +76,18 @@ class HostCells:
 
     def hidden(self, batch: slice, rows: slice, columns: slice) -> Array:
         """A new array, True at hidden cells, that broadcasts to the three slices."""
-        shown, outside = self._cells(batch, rows, columns)
+        shown, outside = self._cells(batch, rows, columns, inside=False)
         return ~shown if outside is None else np.less_equal(shown, outside)  # ~shown | outside
 
     def write(self, out: np.ndarray, batch: slice, rows: slice, columns: slice) -> None:
         """Set `out` to True at visible cells, and to False at the others."""
-        shown, outside = self._cells(batch, rows, columns)
-        if outside is None:
+        shown, inside = self._cells(batch, rows, columns, inside=True)
+        if inside is None:
             out[...] = shown
+        elif out.size < _MANY:
+            np.bitwise_and(shown, inside, out)
         else:
-            np.greater(shown, outside, out)  # shown & ~outside, in one pass
+            _both(shown, inside, out.view(np.uint8))
 
     def tested(self, batch: slice, rows: slice, columns: Any, instructions: Any = None) -> Array:
         """The visible cells, with no shortcut. `columns` may also be an array of indices."""
@@ -102,8 +104,10 @@ class HostCells:
             self._vectors = Vectors(self._grid, self._target)
         return self._vectors
 
-    def _cells(self, batch: slice, rows: slice, columns: slice) -> tuple[Array, Array]:
-        """The cells that all but the outer band show, and those outside that band, if any."""
+    def _cells(
+        self, batch: slice, rows: slice, columns: slice, inside: bool
+    ) -> tuple[Array, Array]:
+        """The cells that all but the outer band show, and that band's `_side_of`."""
         grid = self._grid
         if self._target is not None:
             return self.tested(batch, rows, columns), None
@@ -116,8 +120,8 @@ class HostCells:
             if kind == "cmp":
                 return self._compare(what, left, right, (batch, rows, columns), many)
             if kind == "band":
-                outside = _outside(height, width, what, shift)
-                return _ALL if outside is None else ~outside[None]
+                cells = _side_of(what, height, width, shift, inside=True)
+                return _ALL if cells is None else cells[None]
             if kind == "table":
                 return table_of(grid, what, batch, rows, columns)
             return self.tested(batch, rows, columns, ((kind, what, left, right),))
@@ -127,10 +131,10 @@ class HostCells:
         )
         logic = (_both, _either) if many else (np.bitwise_and, np.bitwise_or)
         shown = run(rest, term, _ALL, logic[0], logic[1], np.invert)
-        outside = _outside(height, width, band, shift)
-        if outside is not None and many and (width <= _SHORT or shown.shape[2] == 1):
+        cells = _side_of(band, height, width, shift, inside)
+        if cells is not None and many and (width <= _SHORT or shown.shape[2] == 1):
             shown = _repeated(shown, height, width)
-        return shown, outside
+        return shown, cells
 
     def _compare(
         self, op: str, left: _Source, right: _Source, area: tuple[slice, slice, slice], many: bool
@@ -177,9 +181,9 @@ def table_of(grid: Grid, leaf: int, batch: slice, rows: slice, columns: slice) -
     return table[:, grid.offset :][:, rows, columns]
 
 
-def _both(a: Array, b: Array) -> Array:
+def _both(a: Array, b: Array, out: Array = None) -> Array:
     """NumPy vectorises a column against a row for bytes, but not for bools."""
-    return (a.view(np.uint8) & b.view(np.uint8)).view(bool)
+    return np.bitwise_and(a.view(np.uint8), b.view(np.uint8), out).view(bool)
 
 
 def _either(a: Array, b: Array) -> Array:
@@ -198,12 +202,14 @@ def _repeated(x: np.ndarray, height: int, width: int) -> np.ndarray:
     return x.repeat(height, 1) if x.shape[1] < height else x
 
 
-def _outside(rows: int, columns: int, band: Band, shift: int) -> np.ndarray | None:
-    """The cells of a rectangle that lie outside a band, if there are any."""
+def _side_of(band: Band, rows: int, columns: int, shift: int, inside: bool) -> np.ndarray | None:
+    """The cells of a rectangle that lie inside a band, or outside it. None if all lie inside."""
     low = -rows if band[0] == -LIMIT else band[0] + shift
     high = columns if band[1] == LIMIT else band[1] + shift
     if low <= 1 - rows and high >= columns - 1:
         return None
     if columns <= 2 * _SHORT and rows <= 2 * _SHORT:  # contiguous, so NumPy sees one long row
-        return diagonal_stencil(rows, columns, low, high)
-    return from_line(~diagonal_line(rows, columns, low, high), rows, columns)
+        outside = diagonal_stencil(rows, columns, low, high)
+        return ~outside if inside else outside
+    line = diagonal_line(rows, columns, low, high)
+    return from_line(line if inside else ~line, rows, columns)

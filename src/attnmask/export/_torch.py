@@ -31,7 +31,10 @@ def to_sdpa(mask: Mask, q: Array, k: Array) -> dict[str, Any]:
     form = outline(grid, target)
     if form is not None and form.keys is None and (form.causal or not form.banded):
         return {"attn_mask": None, "is_causal": form.causal}
-    visible = built(grid, workplace(grid, q, target)) if form is None or form.banded else form.keys
+    if form is None or form.banded:
+        visible = built(grid, target if form else workplace(grid, q, target))
+    else:
+        visible = form.keys
     lead = 0 if grid.batch is None else (slice(None), *[None] * (q.ndim - 3))
     visible = moved(visible[lead], target)
     return {"attn_mask": visible, "is_causal": False}
