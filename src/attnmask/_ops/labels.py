@@ -1,5 +1,7 @@
 """Training targets that agree with a mask."""
 
+import functools
+import operator
 import sys
 from typing import Any
 
@@ -49,7 +51,7 @@ def next_token_labels(
     grids = _grids(mask, tuple(ids.shape))
     if values is not None and grids[-1].on_host:  # the mask's data is NumPy already
         labels = _labels(values, grids, shift, ignore_index)
-        return sys.modules["torch"].from_numpy(labels).contiguous()
+        return sys.modules["torch"].from_numpy(labels)
     return _labels(ids, grids, shift, ignore_index)
 
 
@@ -58,12 +60,19 @@ def _labels(ids: Array, grids: list[Grid], shift: bool, ignore_index: int) -> Ar
     with entered(target):
         if ids.dtype != xp.int32 and ids.dtype != xp.int64:  # too narrow or unsigned for -100
             ids = xp.astype(ids, default_dtype(target, "integral"))
-        labels, edge = ids[..., 1:], xp.full_like(ids[..., :1], ignore_index)
+        every = [Vectors(grid, target) for grid in grids]
+        seen = [_next_sees(vectors, keys) for vectors in every for keys in (_THIS, _NEXT)]
+        kept = functools.reduce(operator.and_, seen)
+        kept = kept if ids.ndim == 2 else kept[0, :]
+        if target.library == "numpy":  # in one new array, since fresh pages cost the most
+            labels = xp.full(ids.shape, ignore_index, ids.dtype)
+            xp.copyto(labels[..., _THIS if shift else _NEXT], ids[..., 1:], where=kept)
+            return labels
         ignored = xp.full((), ignore_index, dtype=ids.dtype, device=device)
-        for grid in grids:
-            vectors = Vectors(grid, target)
-            kept = _next_sees(vectors, _THIS) & _next_sees(vectors, _NEXT)
-            labels = xp.where(kept if ids.ndim == 2 else kept[0, :], labels, ignored)
+        labels, edge = (
+            xp.where(kept, ids[..., 1:], ignored),
+            xp.full_like(ids[..., :1], ignore_index),
+        )
         return xp.concat([labels, edge] if shift else [edge, labels], axis=-1)
 
 
