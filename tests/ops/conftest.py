@@ -15,6 +15,7 @@ LOWERED = {
     "_backends.on_numpy.attention": {"_FEW": 0},
 }
 LOWERED_FOR_TORCH = {
+    "_backends.on_torch.cpu.building": {"_SIDE": 1},
     "_backends.on_torch.cpu.masking": {"_SMALL": 0, "_WARM": 0},
     "_backends.on_torch.cpu.attention": {"is_small": lambda *_: False},
 }

@@ -124,6 +124,20 @@ def test_the_cache_is_bounded():
     assert BUDGET // 2 < CACHE.bytes <= BUDGET
 
 
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("valid", [IDS >= 0, IDS[0] % 3 > 0], ids=["batched", "shared"])
+@pytest.mark.parametrize(("back", "ahead", "offset"), [(2000, 0, 0), (90, 7, 300), (0, 2000, 500)])
+def test_torch_cuts_a_padded_band_itself(monkeypatch, valid, back, ahead, offset):
+    import torch
+
+    monkeypatch.delattr("attnmask._backends.on_torch.cpu.building.draw")
+    mask = (am.band(back, ahead) & am.key_padding(valid)).at(offset=offset)
+    gap = np.arange(1100) - np.arange(offset, offset + 600)[:, None]
+    expected = (-back <= gap) & (gap <= ahead) & valid[..., None, None, :]
+    expected = expected if valid.ndim == 2 else expected[0]
+    np.testing.assert_array_equal(mask.dense(600, 1100, xp=torch).numpy(), expected, strict=True)
+
+
 def test_a_function_is_asked_every_time():
     reach = [0]
     mask = am.from_function(lambda q, k: k <= q + reach[0])
