@@ -97,3 +97,11 @@ def test_under_a_compiler(xp):
         compiled = xp.module.compile(labels, fullgraph=True, backend="eager")
     got = compiled(xp.asarray([IDS]), xp.asarray([[0, 0, 1, 1, -1]]))
     assert xp.read(got).tolist() == [[6, X, 8, X, X]]
+
+
+def test_a_function_is_held_to_its_contract():
+    ids = np.arange(50_000)
+    labels = am.next_token_labels(ids, am.from_function(lambda q, k: q * k >= 0))
+    assert labels.tolist() == [*ids[1:], X]
+    with pytest.raises(TypeError, match="one bool per cell"):
+        am.next_token_labels(IDS, am.from_function(lambda q, k: (q >= k) * 1))

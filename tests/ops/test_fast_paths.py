@@ -138,6 +138,17 @@ def test_torch_cuts_a_padded_band_itself(monkeypatch, valid, back, ahead, offset
     np.testing.assert_array_equal(mask.dense(600, 1100, xp=torch).numpy(), expected, strict=True)
 
 
+@pytest.mark.only("numpy", "torch")
+def test_any_byte_but_0_is_true(xp):
+    raw = np.arange(200, dtype=np.uint8) % 5
+    expected, like = np.tri(200, dtype=bool) & (raw > 0), xp.asarray([0])
+    table = am.from_dense(np.tile(raw, (200, 1)).view(bool), convention="visible")
+    for part in (am.first_keys(flags=raw.view(bool)), table):
+        mask = am.causal() & part
+        np.testing.assert_array_equal(xp.read(mask.dense(200, like=like)), expected)
+        np.testing.assert_array_equal(xp.read((~mask).dense(200, like=like)), ~expected)
+
+
 def test_a_function_is_asked_every_time():
     reach = [0]
     mask = am.from_function(lambda q, k: k <= q + reach[0])

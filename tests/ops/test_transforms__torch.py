@@ -215,12 +215,21 @@ def test_one_compiled_function_takes_several_formulas(compile_):
         torch.testing.assert_close(compiled(x, mask), everything(x, mask))
 
 
+def lazy(x):
+    return torch.complex(x, -x).conj().imag
+
+
+def test_out_is_checked_beside_a_lazy_view():
+    x = lazy(torch.ones(5, 4))
+    for out in (x[1:], torch.empty(7).as_strided((4, 4), (1, 1))):
+        with pytest.raises(ValueError, match="out"):
+            am.apply_causal_mask(x[:4], out=out)
+    assert x.eq(1).all()
+
+
 @pytest.mark.parametrize("length", [8, 100, 700])
 @pytest.mark.parametrize("padded", [False, True])
 def test_views_that_negate_lazily(length, padded):
-    def lazy(x):
-        return torch.complex(x, -x).conj().imag
-
     mask = am.causal() & am.key_padding(lengths=[length, 3]) if padded else am.causal()
     x = tokens(length)
     scores = (x @ x.mT).requires_grad_()

@@ -49,10 +49,11 @@ def is_traced() -> bool:
     )
 
 
-def is_plain_tensor(*tensors: Array) -> bool:
+def is_plain_tensor(*tensors: Array, negated: bool = False) -> bool:
     """Whether torch tensors are just their memory, and nothing traces or transforms what they do.
 
-    A subclass is not, nor is a view that negates lazily, as `z.conj().imag` does. None passes.
+    A subclass is not. Nor, unless `negated` allows it, is a view that negates lazily, as
+    `z.conj().imag` does. None passes.
     """
     if is_traced():
         return False
@@ -60,7 +61,9 @@ def is_plain_tensor(*tensors: Array) -> bool:
     for x in tensors:
         if x is None:
             continue
-        if (type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter) or x.is_neg():
+        if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+            return False
+        if x.is_neg() and not negated:
             return False
     return True
 

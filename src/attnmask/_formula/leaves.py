@@ -60,7 +60,10 @@ def freeze(array: Array) -> Leaf:
     if library != "numpy":
         _, xp, device = target_of(array)
         return xp.asarray(array, copy=True, device=device)
-    values = np.array(array, array.dtype.newbyteorder("="), order="C")  # torch takes no other
+    if array.dtype.kind == "b":  # any byte but 0 is True, and cells are joined as bytes
+        values = array.view(np.uint8).astype(bool, order="C")
+    else:
+        values = np.array(array, array.dtype.newbyteorder("="), order="C")  # torch takes no other
     leaf = Host(_FENCE, values)
     leaf.token = object()
     if sys.modules.get("torch") is not None:

@@ -15,7 +15,7 @@ from attnmask._arrays import (
     target_of,
 )
 from attnmask._formula.leaves import read_array, whole_number, with_axes
-from attnmask._layout.cells import evaluate
+from attnmask._layout.cells import evaluate, with_checked_functions
 from attnmask._layout.grid import Grid
 from attnmask._layout.texts import same_text
 from attnmask._layout.vectors import Vectors
@@ -100,15 +100,15 @@ def _next_sees(vectors: Vectors, keys: slice) -> Array:
 
     def pick(index: int) -> Array:
         axis, vector = vectors.sides[index][0], vectors.side(index)
-        return vector[:, _NEXT if axis == "q" else keys] if axis else vector
+        return vector[:, None, _NEXT if axis == "q" else keys] if axis else vector[:, None, :]
 
     def look_up(leaf: int, q: Array, k: Array) -> Array:
         table = vectors.leaf(leaf)
         if table.ndim == 2:
             return table[q, k]
-        return table[xp.arange(table.shape[0], device=device)[:, None], q, k]
+        return table[xp.arange(table.shape[0], device=device)[:, None, None], q, k]
 
-    visible = evaluate(vectors.grid.instructions, pick, look_up)
+    visible = evaluate(with_checked_functions(vectors), pick, look_up)
     if isinstance(visible, bool):
         return xp.full((1, 1), visible, dtype=xp.bool, device=device)
-    return visible
+    return visible[:, 0, :]

@@ -62,7 +62,7 @@ def check_out(scores: Array, out: Array) -> None:
             "out is a leaf tensor that requires grad, which autograd cannot overwrite; "
             "leave out= out, or call this under torch.no_grad()"
         )
-    if not is_plain_tensor(out, scores):
+    if not is_plain_tensor(out, scores, negated=True):
         if is_dtensor(scores) or is_dtensor(out):
             _sharded().check_out(scores, out)
         return

@@ -96,9 +96,10 @@ def whole_bias(q: Array, grid: Grid) -> Array:
         bits = np.empty(grid.shape, fill.dtype)
         draw(bits, grid, CPU, fill)
         if grid.formula.placement and bits.item(-1) and np.count_nonzero(bits) == bits.size:
-            return None
-        bias = CACHE.keep(key, _floats(bits), bits.nbytes + grid.key_bytes)
-    return bias
+            bias = CACHE.keep(key, False, grid.key_bytes)
+        else:
+            bias = CACHE.keep(key, _floats(bits), bits.nbytes + grid.key_bytes)
+    return None if bias is False else bias
 
 
 def _fill(q: Array) -> np.ndarray:
