@@ -61,7 +61,7 @@ def freeze(array: Array) -> Leaf:
         _, xp, device = target_of(array)
         return xp.asarray(array, copy=True, device=device)
     if array.dtype.kind == "b":  # any byte but 0 is True, and cells are joined as bytes
-        values = array.view(np.uint8).astype(bool, order="C")
+        values = np.not_equal(array.view(np.uint8), 0, order="C")
     else:
         values = np.array(array, array.dtype.newbyteorder("="), order="C")  # torch takes no other
     leaf = Host(_FENCE, values)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from attnmask._arrays import extremes
+from attnmask._arrays import compiling, extremes
 from attnmask._formula.code import Demand
-from attnmask._formula.leaves import LIMIT
+from attnmask._formula.leaves import LIMIT, thaw
 from attnmask._layout.vectors import Placed, Vectors, extent, is_host
 
 
@@ -25,9 +25,10 @@ def check_positions(grid: Placed) -> None:
 
 def check_offset(grid: Placed, offset: Any) -> None:
     """Refuse an offset that takes the last query beyond the range of positions."""
-    if type(offset) is np.ndarray:
-        _, offset = extremes(offset)
-    if grid.static and type(offset) is int and offset + grid.q_len > LIMIT:
+    if type(offset) is not int:
+        offset = thaw(offset)
+        offset = extremes(offset)[1] if type(offset) is np.ndarray else None
+    if type(offset) is type(grid.q_len) is int and not compiling() and offset + grid.q_len > LIMIT:
         raise ValueError(
             f"positions must stay below 2**30, but {grid.q_len} queries from offset {offset} pass "
             "it; subtract the same amount from the positions of the queries and the keys"

@@ -5,7 +5,7 @@ from typing import Any
 from attnmask._arrays import compiling
 from attnmask._formula.code import Code, Instructions, lower
 from attnmask._formula.formula import Formula, Leaves
-from attnmask._formula.leaves import LIMIT, Host, is_symbolic, thaw, thaw_all
+from attnmask._formula.leaves import LIMIT, Host, is_symbolic, thaw_all
 from attnmask._layout.coverage import check_coverage, check_offset, check_positions
 from attnmask._layout.vectors import is_host
 
@@ -57,7 +57,7 @@ class Grid:
         offset: Any = 0
         if placement == "offset":
             offset = leaves[0]
-            check_offset(self, thaw(offset))
+            check_offset(self, offset)
         elif placement == "end":
             offset = kv_len - q_len
             if offset < 0:

@@ -17,11 +17,9 @@ from attnmask._backends.on_torch.cpu.select import CPU
 from attnmask._layout.grid import Grid
 
 
-def _on_cpu(grid: Grid, *tensors: Array) -> bool:
+def _on_cpu(grid: Grid, x: Array, y: Array, z: Array = None) -> bool:
     """Whether the CPU engine can serve: plain CPU tensors, and a mask that is not on a GPU."""
-    return bool(
-        is_plain_tensor(*tensors) and tensors[0].is_cpu and (grid.diagonals or grid.readable)
-    )
+    return is_plain_tensor(x, y, z) and x.is_cpu and (grid.diagonals is not None or grid.readable)
 
 
 def _sharded() -> Any:

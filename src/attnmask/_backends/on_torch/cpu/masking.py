@@ -1,5 +1,6 @@
 """Applying masks to CPU tensors."""
 
+import functools
 import math
 from typing import Any
 
@@ -29,6 +30,7 @@ _SMALL = 1 << 15  # cells that one masked_fill covers sooner than a plan does
 _WARM = 1 << 25  # below these bytes, one pass in cache beats the many small steps of a plan
 
 
+@functools.cache
 def _minus_inf(dtype: Any) -> Array:
     """`where` takes a tensor sooner than a number."""
     with torch.inference_mode(False):
@@ -58,9 +60,7 @@ def apply_small(scores: Array, grid: Grid, fill: float, out: Array) -> Array:
     else:
         hidden = torch.from_numpy(whole_stencil(grid, CPU, scores.ndim))
     if out is None:
-        return torch.where(
-            hidden, cached(_minus_inf, scores.dtype) if fill == -math.inf else fill, scores
-        )
+        return torch.where(hidden, _minus_inf(scores.dtype) if fill == -math.inf else fill, scores)
     return out.masked_fill_(hidden, fill)
 
 
