@@ -69,10 +69,8 @@ def _labels(ids: Array, grids: list[Grid], shift: bool, ignore_index: int) -> Ar
             xp.copyto(labels[..., _THIS if shift else _NEXT], ids[..., 1:], where=kept)
             return labels
         ignored = xp.full((), ignore_index, dtype=ids.dtype, device=device)
-        labels, edge = (
-            xp.where(kept, ids[..., 1:], ignored),
-            xp.full_like(ids[..., :1], ignore_index),
-        )
+        labels = xp.where(kept, ids[..., 1:], ignored)
+        edge = xp.full_like(ids[..., :1], ignore_index)
         return xp.concat([labels, edge] if shift else [edge, labels], axis=-1)
 
 

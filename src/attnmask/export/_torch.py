@@ -8,7 +8,7 @@ from attnmask._layout.factors import outline
 from attnmask._layout.grid import Grid
 from attnmask._masks.mask import Mask, home_of, place, unpack
 from attnmask._ops.inputs import check_batch
-from attnmask.export._cells import built, check_tensor, moved, workplace
+from attnmask.export._cells import built, check_tensor, moved
 
 
 def to_sdpa(mask: Mask, q: Array, k: Array) -> dict[str, Any]:
@@ -31,10 +31,7 @@ def to_sdpa(mask: Mask, q: Array, k: Array) -> dict[str, Any]:
     form = outline(grid, target)
     if form is not None and form.keys is None and (form.causal or not form.banded):
         return {"attn_mask": None, "is_causal": form.causal}
-    if form is None or form.banded:
-        visible = built(grid, target if form else workplace(grid, q, target))
-    else:
-        visible = form.keys
+    visible = built(grid, target) if form is None or form.banded else form.keys
     lead = 0 if grid.batch is None else (slice(None), *[None] * (q.ndim - 3))
     visible = moved(visible[lead], target)
     return {"attn_mask": visible, "is_causal": False}
